@@ -1,0 +1,1 @@
+//! Client connections and a handler for each request.

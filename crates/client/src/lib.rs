@@ -1,0 +1,1 @@
+//! A thin Kafka client.

@@ -1,0 +1,1 @@
+//! The Raft quorum, founding and joining, and liveness.

@@ -1,0 +1,1 @@
+//! The tables of node and topic settings.

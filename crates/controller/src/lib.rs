@@ -1,0 +1,1 @@
+//! Elections, ISR changes and placement, as pure decisions.

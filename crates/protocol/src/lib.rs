@@ -1,0 +1,10 @@
+//! Kafka's wire format: guarded decoding, record batches, compression, ids and error codes. It does no I/O.
+
+mod error;
+mod ids;
+
+pub use error::{ApiError, ErrorCode};
+pub use ids::*;
+pub use kafka_protocol::messages;
+pub use kafka_protocol::protocol::StrBytes;
+pub use uuid::Uuid;

@@ -1,0 +1,1 @@
+//! A node's live partitions and their replication sessions.

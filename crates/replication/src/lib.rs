@@ -1,0 +1,1 @@
+//! A partition leader's decisions: ISR and high watermark.

@@ -1,0 +1,1 @@
+//! Real nodes on a simulated network, disk and clock.

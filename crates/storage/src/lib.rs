@@ -1,0 +1,1 @@
+//! The journal, manifest and segments of one data directory.
