@@ -1,1 +1,16 @@
-//! Metadata records and the immutable image that they build.
+//! What the cluster has agreed on: metadata records, and the immutable image that they build.
+//!
+//! This crate does no I/O and makes no decisions. Its types are stored and sent with postcard, which is positional:
+//! add variants at the end, and gate anything new on the cluster version.
+
+mod broker;
+mod image;
+mod record;
+#[cfg(test)]
+mod tests;
+mod topic;
+
+pub use broker::{Broker, BrokerState, DiskId, Endpoint, LastStop, ProcessId};
+pub use image::Image;
+pub use record::{Change, ClusterId, ClusterVersion, Founder, Founding, Record};
+pub use topic::{BrokerIds, OFFSETS_TOPIC, Partition, Partitions, Topic};
