@@ -1,7 +1,10 @@
 //! Kafka's wire format: guarded decoding, record batches, compression, ids and error codes. It does no I/O.
 
+pub mod batch;
+mod compression;
 mod error;
 mod ids;
+pub mod wire;
 
 pub use error::{ApiError, ErrorCode};
 pub use ids::*;

@@ -1,0 +1,233 @@
+//! Decides whether what a producer sent may be appended.
+
+use std::borrow::Cow;
+use std::ops::{ControlFlow, RangeInclusive};
+
+use bytes::Bytes;
+
+use super::builder::compress;
+use super::records::walk;
+use super::{BatchError, Checked, Codec, Compression, HEADER_LEN, Header, Record, crc_matches};
+use crate::compression::{MAX_DECOMPRESSED, decompressed};
+use crate::{ApiError, ErrorCode, Offset, Timestamp};
+
+const NO_TIMESTAMP: Timestamp = Timestamp(-1);
+const MAX_RECORD_ERRORS: usize = 100;
+const FIRST_PRODUCE_WITH_ZSTD: i16 = 7;
+
+/// What a topic demands of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rules {
+    /// Of the batch as it is sent, and as it is stored.
+    pub max_bytes: usize,
+    pub log_append_time: bool,
+    pub timestamp_before_max_ms: i64,
+    pub timestamp_after_max_ms: i64,
+    pub require_keys: bool,
+    /// `None` keeps the producer's codec.
+    pub compression: Option<Compression>,
+    pub produce_version: i16,
+}
+
+impl Rules {
+    /// Sixteen times `max_bytes`, but at least 64 MiB and at most 1 GiB. Most producers bound a batch before they
+    /// compress it; Java's does not, but it splits a batch that is refused as too large.
+    fn max_decompressed_bytes(&self) -> usize {
+        self.max_bytes.saturating_mul(16).clamp(64 << 20, MAX_DECOMPRESSED)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejection {
+    pub error: ApiError,
+    /// The index of each of the first records at fault, and what is wrong with it.
+    pub records: Vec<(i32, String)>,
+}
+
+impl Rejection {
+    #[cold]
+    fn new(code: ErrorCode, message: impl Into<Cow<'static, str>>) -> Self {
+        Self { error: ApiError::new(code, message), records: Vec::new() }
+    }
+}
+
+impl From<BatchError> for Rejection {
+    fn from(error: BatchError) -> Self {
+        let code = match error {
+            BatchError::Length(_) => ErrorCode::CorruptMessage,
+            BatchError::UnknownCodec(_) => ErrorCode::UnsupportedCompressionType,
+            BatchError::TooLarge(_) => ErrorCode::MessageTooLarge,
+            BatchError::Truncated
+            | BatchError::Magic(_)
+            | BatchError::OffsetRange
+            | BatchError::Undecodable(_)
+            | BatchError::Record(_)
+            | BatchError::Surplus(_) => ErrorCode::InvalidRecord,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+/// Checks one partition's records in a Produce request. The result shares `records` unless something had to change.
+pub fn check(records: &Bytes, rules: &Rules, now: Timestamp) -> Result<Checked, Rejection> {
+    let header = check_header(records, rules)?;
+    let body = decompressed(header.codec, &records[HEADER_LEN..], rules.max_decompressed_bytes())?;
+    check_body(header, records, &body, rules, now)
+}
+
+/// [`check`] for a thread that must not be held up. Bytes that are decompressed or compressed come off `allowance`,
+/// and `None` means that it did not cover this batch.
+pub fn check_within(
+    records: &Bytes,
+    rules: &Rules,
+    now: Timestamp,
+    allowance: &mut usize,
+) -> Option<Result<Checked, Rejection>> {
+    let header = match check_header(records, rules) {
+        Ok(header) => header,
+        Err(rejection) => return Some(Err(rejection)),
+    };
+    let limit = rules.max_decompressed_bytes().min(*allowance);
+    let body = match decompressed(header.codec, &records[HEADER_LEN..], limit) {
+        Ok(body) => body,
+        Err(error) => {
+            // There is no telling how much work the failure took.
+            *allowance = 0;
+            return (!matches!(error, BatchError::TooLarge(_))).then(|| Err(error.into()));
+        }
+    };
+    if header.codec != Codec::None {
+        *allowance -= body.len();
+    }
+    if recompression(&header, rules).is_some() {
+        *allowance = allowance.checked_sub(body.len())?;
+    }
+    Some(check_body(header, records, &body, rules, now))
+}
+
+fn check_header(records: &[u8], rules: &Rules) -> Result<Header, Rejection> {
+    let invalid = |message: &'static str| Err(Rejection::new(ErrorCode::InvalidRecord, message));
+    let header = Header::parse(records)?;
+    if header.size > records.len() {
+        return Err(BatchError::Truncated.into());
+    }
+    if header.size < records.len() {
+        return invalid("a Produce request carries exactly one batch for each partition");
+    }
+    if header.codec == Codec::Zstd && rules.produce_version < FIRST_PRODUCE_WITH_ZSTD {
+        return Err(Rejection::new(ErrorCode::UnsupportedCompressionType, "zstd needs Produce version 7 or later"));
+    }
+    if header.base_offset != Offset(0) {
+        return invalid("the base offset of a produced batch must be 0");
+    }
+    check_size(&header, rules)?;
+    if !crc_matches(records) {
+        return Err(Rejection::new(ErrorCode::CorruptMessage, "the batch does not match its CRC"));
+    }
+    if i64::from(header.record_count) != header.end_offset() - header.base_offset {
+        return invalid("the batch's count of records does not match its range of offsets");
+    }
+    if header.is_control() {
+        return invalid("clients may not write control batches");
+    }
+    if header.producer.is_some_and(|producer| producer.first_sequence < 0) {
+        return invalid("the batch has a producer id but a negative sequence number");
+    }
+    if header.is_transactional() {
+        return Err(Rejection::new(ErrorCode::InvalidTxnState, "transactions are not supported"));
+    }
+    if header.has_log_append_time() && !rules.log_append_time {
+        return Err(Rejection::new(ErrorCode::InvalidTimestamp, "only a broker may set the log append time"));
+    }
+    Ok(header)
+}
+
+fn check_size(header: &Header, rules: &Rules) -> Result<(), Rejection> {
+    if header.size <= rules.max_bytes {
+        return Ok(());
+    }
+    let message = format!("the batch takes {} bytes, and max.message.bytes is {}", header.size, rules.max_bytes);
+    Err(Rejection::new(ErrorCode::MessageTooLarge, message))
+}
+
+/// `body` is the records of `batch`, decompressed.
+fn check_body(sent: Header, batch: &Bytes, body: &[u8], rules: &Rules, now: Timestamp) -> Result<Checked, Rejection> {
+    let mut header = sent;
+    // Retention and look-ups by time rely on the maximum, which sarama leaves unset and kafkajs gets wrong.
+    header.max_timestamp = check_records(&sent, body, rules, now)?;
+    if rules.log_append_time {
+        header.set_log_append_time(now);
+    }
+    if let Some(compression) = recompression(&sent, rules) {
+        let checked = compress(header, body, compression);
+        check_size(&checked.header, rules)?;
+        Ok(checked)
+    } else if header == sent {
+        Ok(Checked { header, bytes: batch.clone() })
+    } else {
+        Ok(header.seal(batch.to_vec()))
+    }
+}
+
+fn recompression(header: &Header, rules: &Rules) -> Option<Compression> {
+    rules.compression.filter(|wanted| wanted.codec != header.codec)
+}
+
+/// Returns the largest timestamp.
+fn check_records(header: &Header, body: &[u8], rules: &Rules, now: Timestamp) -> Result<Timestamp, Rejection> {
+    let timestamps = if rules.log_append_time {
+        i64::MIN..=i64::MAX
+    } else {
+        now.0.saturating_sub(rules.timestamp_before_max_ms)..=now.0.saturating_add(rules.timestamp_after_max_ms)
+    };
+    let mut max_timestamp = NO_TIMESTAMP;
+    let mut faults = Vec::new();
+    walk(header, body, |index, record| {
+        max_timestamp = max_timestamp.max(record.timestamp);
+        match Fault::of(index, &record, rules, &timestamps) {
+            Some(fault) if faults.len() < MAX_RECORD_ERRORS => faults.push((index, fault)),
+            _ => {}
+        }
+        ControlFlow::Continue(())
+    })?;
+    if faults.is_empty() { Ok(max_timestamp) } else { Err(reject(&faults, &timestamps)) }
+}
+
+#[derive(Clone, Copy)]
+enum Fault {
+    Misnumbered,
+    NoKey,
+    Untimely(Timestamp),
+}
+
+impl Fault {
+    #[inline(always)]
+    fn of(index: i32, record: &Record, rules: &Rules, timestamps: &RangeInclusive<i64>) -> Option<Self> {
+        if record.offset != Offset(index.into()) {
+            Some(Self::Misnumbered)
+        } else if rules.require_keys && record.key.is_none() {
+            Some(Self::NoKey)
+        } else if !timestamps.contains(&record.timestamp.0) && record.timestamp != NO_TIMESTAMP {
+            Some(Self::Untimely(record.timestamp))
+        } else {
+            None
+        }
+    }
+}
+
+#[cold]
+fn reject(faults: &[(i32, Fault)], timestamps: &RangeInclusive<i64>) -> Rejection {
+    let describe = |&(index, fault): &(i32, Fault)| match fault {
+        Fault::Misnumbered => (index, format!("record {index} has an offset delta other than {index}")),
+        Fault::NoKey => (index, format!("record {index} has no key, and the topic is compacted")),
+        Fault::Untimely(timestamp) => {
+            let (from, to) = (timestamps.start(), timestamps.end());
+            (index, format!("record {index} has timestamp {timestamp}, and the topic accepts {from} to {to}"))
+        }
+    };
+    let error = match faults.iter().find(|(_, fault)| matches!(fault, Fault::Untimely(_))) {
+        Some(untimely) => ApiError::new(ErrorCode::InvalidTimestamp, describe(untimely).1),
+        None => ApiError::new(ErrorCode::InvalidRecord, describe(&faults[0]).1),
+    };
+    Rejection { error, records: faults.iter().map(describe).collect() }
+}

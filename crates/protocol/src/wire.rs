@@ -1,0 +1,143 @@
+//! Requests and responses as bytes. A frame here is what follows the four bytes of length.
+//!
+//! `kafka-protocol` does the encoding. It believes any count that the frame could hold at one byte an element, so a
+//! request could make it allocate seventy times its own size; requests are therefore read through a [`Guard`].
+
+use std::ops::Range;
+
+use bytes::{Buf, BufMut, Bytes};
+use kafka_protocol::messages::{RequestHeader, ResponseHeader};
+use kafka_protocol::protocol::buf::{ByteBuf, NotEnoughBytesError};
+pub use kafka_protocol::protocol::{Decodable, Encodable, HeaderVersion, Message, Request};
+
+use crate::StrBytes;
+
+/// The longest list in a request.
+const MAX_ELEMENTS: usize = 250_000;
+/// The fields in a request. Fetching or committing 100,000 topics of one partition each takes 1,600,000.
+const MAX_FIELDS: usize = 2_000_000;
+/// What a string, a run of bytes or an unknown tag counts as, since it takes more memory than a number.
+const FIELDS_PER_SLICE: usize = 4;
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    #[error("the message is malformed, or lists too much: {0}")]
+    Malformed(String),
+    #[error("the message does not fit its version: {0}")]
+    Unencodable(String),
+}
+
+/// What every request starts with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Head {
+    pub key: i16,
+    pub version: i16,
+    pub correlation_id: i32,
+}
+
+pub fn peek(mut frame: &[u8]) -> Option<Head> {
+    (frame.len() >= 8).then(|| Head { key: frame.get_i16(), version: frame.get_i16(), correlation_id: frame.get_i32() })
+}
+
+/// Returns the client's id and the request, which share `frame`. Trailing bytes are ignored: librdkafka sends some.
+pub fn decode_request<R: Request>(frame: Bytes, version: i16) -> Result<(Option<StrBytes>, R), WireError> {
+    let mut guard = Guard { frame: &frame, unread: &frame, fields: MAX_FIELDS };
+    let header = RequestHeader::decode(&mut guard, R::header_version(version)).map_err(malformed)?;
+    Ok((header.client_id, R::decode(&mut guard, version).map_err(malformed)?))
+}
+
+/// Appends the frame to `out`, or leaves `out` as it was.
+pub fn encode_response<R: Request>(
+    out: &mut Vec<u8>,
+    correlation_id: i32,
+    version: i16,
+    response: &R::Response,
+) -> Result<(), WireError> {
+    let start = out.len();
+    out.put_i32(correlation_id);
+    if R::Response::header_version(version) >= 1 {
+        out.put_u8(0); // No tagged fields.
+    }
+    response.encode(out, version).map_err(unencodable).inspect_err(|_| out.truncate(start))
+}
+
+/// Appends the frame to `out`, or leaves `out` as it was.
+pub fn encode_request<R: Request>(
+    out: &mut Vec<u8>,
+    correlation_id: i32,
+    version: i16,
+    client_id: &str,
+    request: &R,
+) -> Result<(), WireError> {
+    let start = out.len();
+    RequestHeader::default()
+        .with_request_api_key(R::KEY)
+        .with_request_api_version(version)
+        .with_correlation_id(correlation_id)
+        .with_client_id(Some(client_id.to_owned().into()))
+        .encode(out, R::header_version(version))
+        .and_then(|()| request.encode(out, version))
+        .map_err(unencodable)
+        .inspect_err(|_| out.truncate(start))
+}
+
+/// Returns the correlation id and the response. There is no guard: a client has chosen to trust its broker.
+pub fn decode_response<R: Request>(mut frame: Bytes, version: i16) -> Result<(i32, R::Response), WireError> {
+    let header = ResponseHeader::decode(&mut frame, R::Response::header_version(version)).map_err(malformed)?;
+    Ok((header.correlation_id, R::Response::decode(&mut frame, version).map_err(malformed)?))
+}
+
+#[cold]
+fn malformed(cause: impl ToString) -> WireError {
+    WireError::Malformed(cause.to_string().trim_end().to_owned())
+}
+
+#[cold]
+fn unencodable(cause: impl ToString) -> WireError {
+    WireError::Unencodable(cause.to_string())
+}
+
+/// A frame that seems to end once too many fields have been read from it, and is never long enough for a huge list.
+struct Guard<'a> {
+    frame: &'a Bytes,
+    unread: &'a [u8],
+    fields: usize,
+}
+
+impl Buf for Guard<'_> {
+    #[inline]
+    fn remaining(&self) -> usize {
+        self.unread.len().min(self.fields).min(MAX_ELEMENTS)
+    }
+
+    #[inline]
+    fn chunk(&self) -> &[u8] {
+        self.unread
+    }
+
+    #[inline]
+    fn advance(&mut self, count: usize) {
+        self.unread = &self.unread[count..];
+        self.fields = self.fields.saturating_sub(1);
+    }
+}
+
+impl ByteBuf for Guard<'_> {
+    fn peek_bytes(&mut self, range: Range<usize>) -> Bytes {
+        self.frame.slice_ref(&self.unread[range])
+    }
+
+    #[inline]
+    fn get_bytes(&mut self, size: usize) -> Bytes {
+        let (taken, unread) = self.unread.split_at(size);
+        self.unread = unread;
+        self.fields = self.fields.saturating_sub(FIELDS_PER_SLICE);
+        self.frame.slice_ref(taken)
+    }
+
+    /// Slices are not copied, so they may be as long as the frame.
+    #[inline]
+    fn try_get_bytes(&mut self, size: usize) -> Result<Bytes, NotEnoughBytesError> {
+        if size <= self.unread.len() { Ok(self.get_bytes(size)) } else { Err(NotEnoughBytesError) }
+    }
+}
