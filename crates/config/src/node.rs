@@ -1,0 +1,139 @@
+//! The table of node settings.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::TopicConfig;
+use crate::kind::{INT, Kind, LONG, bytes, count, millis};
+use crate::table::table;
+
+const KIB: i64 = 1 << 10;
+const MIB: i64 = 1 << 20;
+
+table! {
+    /// All that a node is told when it starts.
+    #[derive(Clone, Debug)]
+    pub struct Settings in ROWS {
+        /// The directory for all of this node's data. It is made if it is missing.
+        data_dir: PathBuf, "data.dir" = "sortie-data", Kind::Path;
+        /// Where Kafka clients connect.
+        listen: String, "listen" = "127.0.0.1:9092", Kind::Listen;
+        /// Where the other nodes connect.
+        peer_listen: String, "peer.listen" = "127.0.0.1:9093", Kind::Listen;
+        /// Where health checks are served over HTTP.
+        http_listen: String, "http.listen" = "127.0.0.1:8092", Kind::Listen;
+        /// The peer addresses of the cluster's first nodes, the same list on each. Without it a node runs alone.
+        peers: Vec<String>, "peers" = "", Kind::Peers;
+        /// The address that clients are given for this node. By default the listen address; if that is a wildcard, the
+        /// node's peer host with the client port, or on a lone node the address that the client reached.
+        advertise: Option<String>, "advertise" = "", Kind::Advertise;
+        /// The address that the other nodes know this one by. By default the entry in the list of peers that leads to
+        /// this process, or else the peer listen address.
+        peer_advertise: Option<String>, "peer.advertise" = "", Kind::Advertise;
+        /// Lets the client and HTTP ports listen beyond loopback, where anyone who reaches them can read, write and
+        /// delete everything.
+        allow_anonymous: bool, "allow.anonymous" = "false", Kind::Bool;
+        /// A file that holds the secret which nodes prove to each other. The peer port needs a secret beyond loopback,
+        /// from here or from SORTIE_CLUSTER_SECRET.
+        cluster_secret_file: Option<PathBuf>, "cluster.secret.file" = "", Kind::Path;
+        /// How much is logged to standard error. From debug on, that includes the libraries' own logs.
+        log_level: String, "log.level" = "info", Kind::OneOf(&["error", "warn", "info", "debug", "trace"]);
+
+        /// Whether a client creates a topic by asking for it.
+        auto_create_topics: bool, "auto.create.topics.enable" = "true", Kind::Bool;
+        /// The partitions of a topic that is created without a count.
+        num_partitions: i32, "num.partitions" = "1", count(1, INT);
+        /// The replicas of a topic that is created without a factor. A smaller cluster gives what fits.
+        default_replication_factor: i16, "default.replication.factor" = "3", count(1, i16::MAX as i64);
+        /// The partitions of the topic that holds groups and their offsets. Fixed when the cluster is founded.
+        offsets_topic_partitions: i32, "offsets.topic.num.partitions" = "50", count(1, 10_000);
+        /// How many nodes vote on metadata.
+        controller_voters: usize, "controller.voters" = "3", Kind::OneOf(&["1", "3", "5"]);
+        /// How long a node may be silent before its partitions get other leaders.
+        broker_session_timeout: Duration, "broker.session.timeout.ms" = "2000", millis(1, INT);
+        /// How often a node reports to the controller.
+        broker_heartbeat_interval: Duration, "broker.heartbeat.interval.ms" = "250", millis(1, INT);
+        /// How long a follower may stay behind before it leaves the in-sync replicas.
+        replica_lag_time_max: Duration, "replica.lag.time.max.ms" = "10000", millis(1, INT);
+
+        /// The shortest session timeout that a group member may ask for.
+        group_min_session_timeout: Duration, "group.min.session.timeout.ms" = "6000", millis(0, INT);
+        /// The longest session timeout that a group member may ask for.
+        group_max_session_timeout: Duration, "group.max.session.timeout.ms" = "1800000", millis(0, INT);
+        /// How long an empty group waits for more members before its first assignment.
+        group_initial_rebalance_delay: Duration, "group.initial.rebalance.delay.ms" = "3000", millis(0, INT);
+        /// The most members that a group may have.
+        group_max_size: usize, "group.max.size" = "2147483647", count(1, INT);
+        /// The most metadata that may be committed with an offset.
+        offset_metadata_max_bytes: usize, "offset.metadata.max.bytes" = "4096", bytes(0, i16::MAX as i64);
+
+        /// The largest request. A larger one closes its connection.
+        socket_request_max_bytes: usize, "socket.request.max.bytes" = "104857600", bytes(1, INT);
+        /// The memory for requests that are being read, over all connections.
+        queued_max_request_bytes: usize, "queued.max.request.bytes" = "67108864", bytes(MIB, LONG);
+        /// The most records in one fetch response, unless its first batch is larger.
+        fetch_max_bytes: usize, "fetch.max.bytes" = "57671680", bytes(KIB, INT);
+        /// How long a client's connection may be idle before it is closed.
+        connections_max_idle: Duration, "connections.max.idle.ms" = "600000", millis(1, INT);
+        /// How long a partition remembers an idempotent producer that has stopped writing.
+        producer_id_expiration: Duration, "producer.id.expiration.ms" = "86400000", millis(1, INT);
+        /// How often segments are checked against retention.
+        retention_check_interval: Duration, "log.retention.check.interval.ms" = "30000", millis(1, INT);
+        /// How much the journal holds between checkpoints. More means fewer checkpoints and a longer recovery.
+        journal_bytes: u64, "journal.bytes" = "268435456", bytes(MIB, LONG);
+        /// The memory for the newest records of all partitions, from which most reads are served.
+        tail_bytes: usize, "tail.bytes" = "50331648", bytes(256 * KIB, LONG);
+        /// The threads that serve clients and replication. 0 means half of the cores, and at least one.
+        network_threads: usize, "num.network.threads" = "0", count(0, 1024);
+    }
+    and {
+        /// What nodes prove to each other.
+        cluster_secret: Option<Secret>,
+        /// The settings of a topic that overrides none.
+        topic_defaults: TopicConfig,
+    }
+}
+
+impl Settings {
+    /// Checks what no single row can.
+    pub(crate) fn check(&self) -> Result<(), String> {
+        if self.broker_heartbeat_interval >= self.broker_session_timeout {
+            return Err("broker.heartbeat.interval.ms must be less than broker.session.timeout.ms".into());
+        }
+        if self.group_min_session_timeout > self.group_max_session_timeout {
+            return Err("group.min.session.timeout.ms must not exceed group.max.session.timeout.ms".into());
+        }
+        if let Some(twice) = self.peers.iter().find(|peer| self.peers.iter().filter(|other| other == peer).count() > 1)
+        {
+            return Err(format!("peers lists {twice} twice; give each node's peer address once"));
+        }
+        if self.topic_defaults.cleanup.compact {
+            return Err("log.cleanup.policy cannot include compact: Sortie does not compact topics".into());
+        }
+        self.topic_defaults.check()
+    }
+}
+
+/// Bytes that never appear in a log.
+#[derive(Clone)]
+pub struct Secret(Vec<u8>);
+
+impl Secret {
+    /// Leaves out the line ending that editors and `echo` add.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        let mut bytes = bytes.into();
+        while bytes.pop_if(|last| b"\r\n".contains(last)).is_some() {}
+        Self(bytes)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("[hidden]")
+    }
+}
