@@ -10,6 +10,7 @@
 //! | `SORTIE_SIM_LOG=info,sortie_cluster=debug` | prints the nodes' logs, with simulated time |
 
 mod disk;
+mod history;
 mod machine;
 mod net;
 mod process;
@@ -21,6 +22,7 @@ mod world;
 
 pub use disk::DiskFault;
 pub use fastrand::Rng;
+pub use history::{Anomaly, History, Value};
 pub use machine::Machine;
 pub use net::Traffic;
 pub use run::{run, seeds};
