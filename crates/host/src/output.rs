@@ -91,19 +91,23 @@ impl Output {
         (self.parts_len, self.sent_inline) = (0, 0);
     }
 
-    /// Copies everything out, reading any files on the calling thread.
-    pub fn to_vec(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(self.len());
+    /// Hands each run of bytes to `visit`, in order, reading any files on the calling thread.
+    pub fn for_each(&self, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
         let mut from = self.sent_inline;
         for (before, part) in &self.parts {
-            bytes.extend_from_slice(&self.inline[from..*before]);
-            from = *before;
+            visit(&self.inline[std::mem::replace(&mut from, *before)..*before]);
             match part {
-                Part::Memory(slice) => bytes.extend_from_slice(slice),
-                Part::File(range) => bytes.extend(range.read()?),
+                Part::Memory(slice) => visit(slice),
+                Part::File(range) => visit(&range.read()?),
             }
         }
-        bytes.extend_from_slice(&self.inline[from..]);
+        visit(&self.inline[from..]);
+        Ok(())
+    }
+
+    pub fn to_vec(&self) -> io::Result<Vec<u8>> {
+        let mut bytes = Vec::with_capacity(self.len());
+        self.for_each(|run| bytes.extend_from_slice(run))?;
         Ok(bytes)
     }
 

@@ -1,0 +1,169 @@
+//! Writes tails to their segment files.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use sortie_host::{BLOCK, Disk, Queue};
+
+use crate::layout::{LOGS, SegmentName, UNEXPLAINED};
+use crate::log::{Log, LogGuard, State};
+use crate::segment::Slices;
+
+/// A tail with this much unwritten makes a write large enough for the disk's full speed.
+const WORTH_WRITING: u64 = 1 << 20;
+
+/// What to do with the tail of a log's last segment. Earlier segments are always written whole and synced.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Flush {
+    /// Write nothing more, but sync what has been written.
+    SyncOnly,
+    /// Write whole blocks, which need no page cache. The rest stays in memory and in the journal.
+    Blocks,
+    SyncedBlocks,
+    Everything,
+}
+
+/// Work on one segment's file.
+pub(crate) struct Write {
+    name: SegmentName,
+    position: u64,
+    bytes: Slices,
+    pub end: u64,
+    sync: bool,
+    /// The file's name, and its directory's, may not have been synced yet.
+    new: bool,
+    /// Nothing on disk refers to whatever lies past `end`.
+    trim: bool,
+}
+
+impl State {
+    pub fn plan(&self, flush: Flush) -> Vec<Write> {
+        let writes = self.tails.iter().filter_map(|tail| {
+            let segment = self.contents.segment(tail.generation).expect("a tail goes with its segment");
+            let flush = if self.is_active(tail.generation) { flush } else { Flush::Everything };
+            let end = match flush {
+                Flush::SyncOnly => tail.written,
+                Flush::Blocks | Flush::SyncedBlocks => tail.written.max(tail.size - tail.size % BLOCK as u64),
+                Flush::Everything => tail.size,
+            };
+            // Part of a block goes through the page cache, and only a sync on the same open file is sure to report
+            // that its write failed.
+            let sync = flush != Flush::Blocks || !tail.written.is_multiple_of(BLOCK as u64);
+            (end > if flush == Flush::Blocks { tail.written } else { tail.synced }).then(|| Write {
+                name: self.contents.name_of(segment),
+                position: tail.written,
+                bytes: tail.slices(tail.written..end),
+                end,
+                sync,
+                new: tail.synced == 0,
+                trim: flush == Flush::Everything && !segment.cut,
+            })
+        });
+        writes.collect()
+    }
+}
+
+impl Write {
+    pub fn generation(&self) -> u64 {
+        self.name.generation
+    }
+
+    fn run(&self, disk: &dyn Disk) -> io::Result<()> {
+        let (dir, path) = (self.name.log.dir(), self.name.data());
+        let file = if self.position == 0 {
+            disk.create_dir(&dir)?;
+            disk.open_or_create(&path)?
+        } else {
+            disk.open(&path)?
+        };
+        file.write_uncached(self.position, &self.bytes.iter().map(|slice| &slice[..]).collect::<Vec<_>>())?;
+        // A crash can leave bytes there that never reached the journal.
+        if self.trim && file.size()? > self.end {
+            file.set_size(self.end)?;
+        }
+        if self.sync {
+            file.sync()?;
+            if self.new {
+                disk.sync_dir(&dir)?;
+                disk.sync_dir(LOGS)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Log {
+    pub(crate) async fn flush(self: &Arc<Self>, flush: Flush) {
+        let _files = self.files.lock().await;
+        let writes = self.lock().state.plan(flush);
+        self.shared.or_halt(self.write(writes).await).await;
+    }
+
+    /// The caller has held `files` since it planned the writes.
+    pub(crate) async fn write(self: &Arc<Self>, writes: Vec<Write>) -> io::Result<()> {
+        if writes.is_empty() {
+            return Ok(());
+        }
+        let run = move |disk: &dyn Disk| writes.iter().try_for_each(|write| write.run(disk)).map(|()| writes);
+        let writes = self.shared.host.blocking(Queue::Write, run).await?;
+        let state = &mut self.lock().state;
+        for write in writes {
+            if let Some(tail) = state.tail_mut(write.generation()) {
+                self.shared.checkpoints.note_written(write.end - write.position);
+                tail.written = write.end.min(tail.size);
+                tail.synced = if write.sync { tail.written } else { tail.synced };
+            }
+        }
+        state.drop_spent_tails();
+        Ok(())
+    }
+
+    /// Like [`Log::remove`], but keeps the records in a directory that only an operator deletes, and returns its path.
+    pub async fn set_aside(self: &Arc<Self>) -> String {
+        self.flush(Flush::Everything).await;
+        let from = self.lock().state.contents.name().dir();
+        let to = format!("{}.{:x}", from.replacen(LOGS, UNEXPLAINED, 1), self.shared.host.random());
+        let target = to.clone();
+        let moved = self.shared.host.blocking(Queue::Write, move |disk| {
+            disk.create_dir(UNEXPLAINED)?;
+            match disk.rename(&from, &target) {
+                Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                moved => {
+                    moved.and_then(|()| [UNEXPLAINED, "", LOGS].into_iter().try_for_each(|dir| disk.sync_dir(dir)))
+                }
+            }
+        });
+        self.shared.or_halt(moved.await).await;
+        self.remove();
+        to
+    }
+}
+
+/// Syncs a log's pending bytes in its segment, and then lets the journal record only where they are.
+pub(crate) fn bypass(log: &Arc<Log>) {
+    let (host, log) = (&log.shared.host, log.clone());
+    let task = host.spawn(async move {
+        log.flush(Flush::SyncedBlocks).await;
+        log.lock().end_bypass();
+    });
+    task.detach();
+}
+
+/// Starts writing if the log has a large tail or a finished segment.
+pub(crate) fn if_due(mut guard: LogGuard<'_>) {
+    let state = &mut *guard.state;
+    let due = |tail: &crate::segment::Tail| {
+        tail.size - tail.written >= WORTH_WRITING || (tail.synced < tail.size && !state.is_active(tail.generation))
+    };
+    if state.flushing || !state.tails.iter().any(due) {
+        return;
+    }
+    state.flushing = true;
+    let (host, log) = (&guard.log.shared.host, guard.log.clone());
+    drop(guard);
+    let task = host.spawn(async move {
+        log.flush(Flush::Blocks).await;
+        log.lock().state.flushing = false;
+    });
+    task.detach();
+}

@@ -1,0 +1,232 @@
+//! The journal: stores whatever all logs have changed in one write, with one sync.
+
+mod outbox;
+mod ring;
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sortie_host::{BLOCK, Buffer, File, Instant, Output, Queue};
+use tokio::sync::Notify;
+
+pub(crate) use self::outbox::{Body, Entry, Outbox};
+pub(crate) use self::ring::{End, Ring};
+use crate::log::Log;
+use crate::{Shared, flush};
+
+/// After this long with nothing to do, the journal syncs and writes an empty round that vouches for the last ones.
+const IDLE: Duration = Duration::from_millis(500);
+/// A round takes no further logs once it is this large, which bounds the wait for it and the memory for it.
+const ROUND_BYTES: usize = 4 << 20;
+/// The file grows by up to this much at a time, so that few syncs have to record its size.
+const GROWTH: u64 = 4 << 20;
+
+pub(crate) struct Journal {
+    pub ring: Ring,
+    /// Logs with changes to store.
+    queue: Mutex<Vec<Arc<Log>>>,
+    queued: Notify,
+    /// The end of the rounds written so far.
+    cursor: AtomicU64,
+    /// The manifest on disk needs no round before this.
+    free_to: AtomicU64,
+    /// Held while a round is written. `None` once the journal is stopped.
+    file: tokio::sync::Mutex<Option<Arc<dyn File>>>,
+}
+
+impl Journal {
+    pub fn new(ring: Ring, file: Arc<dyn File>) -> Self {
+        let (queue, queued, cursor, free_to) = Default::default();
+        Self { ring, queue, queued, cursor, free_to, file: Some(file).into() }
+    }
+
+    pub fn enqueue(&self, log: Arc<Log>) {
+        let mut queue = self.queue.lock();
+        queue.push(log);
+        if queue.len() == 1 {
+            drop(queue);
+            self.queued.notify_one();
+        }
+    }
+
+    pub fn cursor(&self) -> u64 {
+        self.cursor.load(SeqCst)
+    }
+
+    pub fn free_to(&self, cursor: u64) {
+        self.free_to.store(cursor, SeqCst);
+    }
+
+    pub fn used(&self) -> u64 {
+        let free_to = self.free_to.load(SeqCst);
+        self.cursor() - free_to
+    }
+
+    /// Waits for the round being written, and lets no other begin.
+    pub async fn stop(&self) {
+        *self.file.lock().await = None;
+    }
+
+    pub fn forget_logs(&self) {
+        self.queue.lock().clear();
+    }
+}
+
+pub(crate) async fn run(shared: Arc<Shared>) {
+    let now = shared.host.now();
+    let mut writer = Writer {
+        shared: &shared,
+        entries: Output::default(),
+        logs: Vec::new(),
+        buffer: None,
+        file_size: None,
+        synced_to: 0,
+        sealed: true,
+        sync_by: None,
+        last_round: now,
+    };
+    let mut timer = std::pin::pin!(shared.host.sleep_until(now));
+    loop {
+        if shared.journal.queue.lock().is_empty() {
+            let due = writer.sync_by.unwrap_or(writer.last_round + IDLE).min(writer.last_round + IDLE);
+            // Moving the timer for every round would cost more than letting it fire early now and then.
+            if timer.is_elapsed() || due < timer.deadline() {
+                timer.as_mut().reset(due);
+            }
+            tokio::select! {
+                biased;
+                () = shared.journal.queued.notified() => {}
+                () = &mut timer, if !writer.sealed => writer.catch_up(due).await,
+            }
+        } else {
+            writer.round().await;
+        }
+    }
+}
+
+struct Writer<'a> {
+    shared: &'a Arc<Shared>,
+    entries: Output,
+    logs: Vec<Arc<Log>>,
+    buffer: Option<Buffer>,
+    file_size: Option<u64>,
+    synced_to: u64,
+    /// Every round that has entries is synced, and a later round says so.
+    sealed: bool,
+    /// When `flush.ms` wants the unsynced rounds synced.
+    sync_by: Option<Instant>,
+    last_round: Instant,
+}
+
+impl Writer<'_> {
+    async fn round(&mut self) {
+        let now = self.shared.host.now();
+        let mut sync = self.sync_by.is_some_and(|due| due <= now);
+        let mut logs = std::mem::take(&mut self.logs);
+        std::mem::swap(&mut logs, &mut *self.shared.journal.queue.lock());
+        let mut left_over = Vec::new();
+        logs.retain(|log| {
+            if self.entries.len() >= ROUND_BYTES {
+                left_over.push(log.clone());
+                return false;
+            }
+            let mut guard = log.lock();
+            let taken = guard.take_changes(&mut self.entries);
+            if let Some(ms) = guard.state.config.flush_ms {
+                let due = now + Duration::from_millis(ms.clamp(0, i32::MAX.into()) as u64);
+                self.sync_by = Some(self.sync_by.map_or(due, |earlier| earlier.min(due)));
+            }
+            drop(guard);
+            if taken.bypass {
+                flush::bypass(log);
+            }
+            sync |= taken.needs_sync;
+            taken.anything
+        });
+        if !left_over.is_empty() {
+            self.shared.journal.queue.lock().splice(..0, left_over);
+        }
+        if !logs.is_empty() {
+            self.store(sync).await;
+            (self.sealed, self.last_round) = (false, now);
+        }
+        for log in logs.drain(..) {
+            let mut guard = log.lock();
+            guard.round_stored();
+            flush::if_due(guard);
+            log.tell_observer();
+        }
+        self.logs = logs;
+    }
+
+    /// Writes an empty round, to sync the earlier ones or to vouch for them.
+    async fn catch_up(&mut self, due: Instant) {
+        if self.shared.host.now() >= due {
+            self.sealed = self.synced_to == self.shared.journal.cursor();
+            self.store(true).await;
+            (self.buffer, self.entries) = Default::default();
+        }
+    }
+
+    /// Makes the entries durable, and empties them.
+    async fn store(&mut self, sync: bool) {
+        let Shared { host, journal, checkpoints, .. } = &**self.shared;
+        let (ring, size) = (journal.ring, ring::round_size(&self.entries));
+        // A checkpoint that begins from now on has these changes itself. That also stores a round which is larger
+        // than the whole ring.
+        let covering = checkpoints.next_number();
+        while journal.used() + size > ring.capacity {
+            if checkpoints.any().await >= covering {
+                self.sync_by = None;
+                return self.entries.clear();
+            }
+        }
+        let cursor = journal.cursor();
+        let reusable = |buffer: &mut Buffer| buffer.capacity() as u64 >= size && buffer.reset();
+        let mut buffer =
+            self.buffer.take_if(reusable).unwrap_or_else(|| Buffer::new(size.next_power_of_two() as usize, 0));
+        ring.frame(cursor, self.synced_to, &self.entries, &mut buffer);
+        self.entries.clear();
+
+        let held = journal.file.lock().await;
+        let Some(file) = held.clone() else {
+            drop(held);
+            return std::future::pending().await;
+        };
+        let file_size = self.file_size;
+        let written = host.blocking(Queue::Journal, move |_| {
+            let mut file_size = file_size.map_or_else(|| file.size(), Ok)?;
+            // Rounds that are not synced go through the page cache, where most are overwritten before they cost I/O.
+            ring.write(&*file, cursor, &buffer, sync)?;
+            let end = ring.capacity.min(cursor + size);
+            if end > file_size {
+                file_size = if sync { grow(&*file, end, ring.capacity)? } else { end };
+            }
+            if sync {
+                file.sync()?;
+            }
+            Ok((buffer, file_size))
+        });
+        let (buffer, file_size) = self.shared.or_halt(written.await).await;
+        (self.buffer, self.file_size) = (Some(buffer), Some(file_size));
+        journal.cursor.store(cursor + size, SeqCst);
+        if sync {
+            (self.synced_to, self.sync_by) = (cursor + size, None);
+        }
+        if journal.used() > ring.capacity / 2 {
+            checkpoints.request_unless_running();
+        }
+    }
+}
+
+/// Writes zeros from `size` on, and returns the new size.
+fn grow(file: &dyn File, size: u64, capacity: u64) -> io::Result<u64> {
+    let mut zeros = Buffer::new(16 * BLOCK, 0);
+    while zeros.append(&[0; BLOCK]).is_empty() {}
+    let pieces = size.clamp(zeros.len() as u64, GROWTH).min(capacity - size) / zeros.len() as u64;
+    file.write_uncached(size, &vec![&zeros[..]; pieces as usize])?;
+    Ok(size + pieces * zeros.len() as u64)
+}

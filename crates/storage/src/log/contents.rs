@@ -1,0 +1,193 @@
+//! What a log holds, apart from the bytes themselves. The same code changes it live and when the journal is replayed.
+
+use std::collections::VecDeque;
+
+use serde::{Deserialize, Serialize};
+use sortie_protocol::batch::Header;
+use sortie_protocol::{Offset, PartitionId, Timestamp};
+
+use super::epochs::Epochs;
+use super::marks::{Mark, Marks};
+use super::producers::Producers;
+use crate::layout::{LogName, SegmentName};
+use crate::segment::Place;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Contents {
+    pub partition: PartitionId,
+    /// Zero until the first change.
+    pub number: u64,
+    /// How many changes and batches have been applied. Replay skips those that a manifest already had.
+    pub changes: u64,
+    /// The first offset that can be read. The first segment may start before it, or after.
+    pub start: Offset,
+    pub end: Offset,
+    /// Known to be committed. It may lag.
+    pub high_watermark: Offset,
+    /// Below this, superseded records have been removed.
+    pub compacted_to: Offset,
+    pub segments: VecDeque<Segment>,
+    pub epochs: Epochs,
+    pub producers: Producers,
+    pub marks: Marks,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Segment {
+    pub base: Offset,
+    pub generation: u64,
+    pub end: Offset,
+    pub size: u64,
+    pub max_timestamp: Timestamp,
+    /// Broker time of the first and the last append.
+    pub opened_at: Timestamp,
+    pub appended_at: Timestamp,
+    /// A truncation ended it. Its file may be longer than `size`, so it takes no more appends.
+    pub cut: bool,
+}
+
+/// Any change but an append.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) enum Change {
+    Create(PartitionId),
+    /// Starts a segment at the end of the log.
+    Roll {
+        generation: u64,
+    },
+    Mark(Mark),
+    /// Drops the batch at this place and all after it.
+    Truncate(Place),
+    /// Moves the start forward.
+    Trim(Offset),
+    /// Drops everything, to go on from `start`.
+    Reset {
+        start: Offset,
+        producers: Box<Producers>,
+    },
+    ExpireProducers {
+        idle_since: Timestamp,
+    },
+}
+
+/// How much of a log to keep. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Retention {
+    pub ms: Option<i64>,
+    pub bytes: Option<u64>,
+}
+
+impl Contents {
+    pub fn new(partition: PartitionId) -> Self {
+        Self {
+            partition,
+            number: 0,
+            changes: 0,
+            start: Offset(0),
+            end: Offset(0),
+            high_watermark: Offset(0),
+            compacted_to: Offset(0),
+            segments: VecDeque::new(),
+            epochs: Epochs::default(),
+            producers: Producers::default(),
+            marks: Marks::default(),
+        }
+    }
+
+    pub fn name(&self) -> LogName {
+        LogName { partition: self.partition, number: self.number }
+    }
+
+    pub fn name_of(&self, segment: &Segment) -> SegmentName {
+        SegmentName { log: self.name(), base: segment.base, generation: segment.generation }
+    }
+
+    /// The first segment with a batch that ends after `offset`.
+    pub fn segment_holding(&self, offset: Offset) -> Option<&Segment> {
+        self.segments.get(self.segments.partition_point(|segment| segment.end <= offset))
+    }
+
+    pub fn segment(&self, generation: u64) -> Option<&Segment> {
+        self.segments.iter().rfind(|segment| segment.generation == generation)
+    }
+
+    /// Adds a batch to the last segment, and returns its place there.
+    pub fn append(&mut self, header: &Header) -> Place {
+        let now = self.marks.latest();
+        let segment = self.segments.back_mut().expect("a roll comes before the first append");
+        let place = Place { offset: self.end, position: segment.size, max_timestamp_before: segment.max_timestamp };
+        self.changes += 1;
+        self.end = header.end_offset();
+        segment.end = self.end;
+        segment.size += header.size as u64;
+        segment.max_timestamp = segment.max_timestamp.max(header.max_timestamp);
+        segment.appended_at = now;
+        self.epochs.note(header.leader_epoch, header.base_offset);
+        self.producers.note(header, now);
+        place
+    }
+
+    /// Returns the segments that the change removed.
+    pub fn apply(&mut self, change: &Change) -> Vec<Segment> {
+        self.changes += 1;
+        match *change {
+            Change::Create(_) => {}
+            Change::Roll { generation } => self.segments.push_back(Segment {
+                base: self.end,
+                generation,
+                end: self.end,
+                size: 0,
+                max_timestamp: Place::NO_TIMESTAMP,
+                opened_at: self.marks.latest(),
+                appended_at: self.marks.latest(),
+                cut: false,
+            }),
+            Change::Mark(mark) => self.marks.add(mark),
+            Change::ExpireProducers { idle_since } => self.producers.expire_idle_since(idle_since),
+            Change::Truncate(place) => return self.truncate(place),
+            Change::Trim(start) => {
+                self.start = start;
+                self.high_watermark = self.high_watermark.max(start);
+                self.epochs.trim(start);
+                self.marks.trim(start);
+                return self.segments.drain(..self.segments.partition_point(|segment| segment.end <= start)).collect();
+            }
+            Change::Reset { start, ref producers } => {
+                let (number, changes, producers) = (self.number, self.changes, (**producers).clone());
+                let empty = Self::new(self.partition);
+                let reset = Self { number, changes, start, end: start, high_watermark: start, producers, ..empty };
+                return std::mem::replace(self, reset).segments.into();
+            }
+        }
+        Vec::new()
+    }
+
+    fn truncate(&mut self, Place { offset: end, position, max_timestamp_before }: Place) -> Vec<Segment> {
+        let removed = self.segments.split_off(self.segments.partition_point(|segment| segment.base < end));
+        if let Some(last) = self.segments.back_mut() {
+            if last.end > end {
+                (last.end, last.size, last.max_timestamp) = (end, position, max_timestamp_before);
+            }
+            last.cut = true;
+        }
+        self.end = end;
+        for offset in [&mut self.start, &mut self.high_watermark, &mut self.compacted_to] {
+            *offset = end.min(*offset);
+        }
+        self.epochs.truncate(end);
+        self.producers.truncate(end);
+        self.marks.truncate(end);
+        removed.into()
+    }
+
+    /// Where the log would start without the whole, committed segments that `retention` does not keep.
+    pub fn start_after(&self, retention: Retention, now: Timestamp) -> Offset {
+        let mut size: u64 = retention.bytes.map_or(0, |_| self.segments.iter().map(|segment| segment.size).sum());
+        let expired = self.segments.iter().take_while(|segment| {
+            size = size.saturating_sub(segment.size);
+            let newest = if segment.max_timestamp.0 < 0 { segment.appended_at } else { segment.max_timestamp };
+            let too_old = retention.ms.is_some_and(|ms| now.0.saturating_sub(newest.0) > ms);
+            segment.end <= self.high_watermark && (too_old || retention.bytes.is_some_and(|bytes| size >= bytes))
+        });
+        expired.last().map_or(self.start, |segment| segment.end.max(self.start))
+    }
+}

@@ -1,0 +1,239 @@
+//! One replica's log.
+
+mod contents;
+mod epochs;
+mod marks;
+mod producers;
+mod read;
+mod state;
+
+use std::sync::{Arc, OnceLock, Weak};
+
+use parking_lot::{Mutex, MutexGuard};
+use sortie_protocol::batch::Header;
+use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
+
+pub use self::contents::Retention;
+pub(crate) use self::contents::{Change, Contents, Segment};
+pub use self::marks::Mark;
+pub use self::producers::{Producers, SequenceError, Written};
+pub use self::read::{Cut, Read, Records};
+pub(crate) use self::state::State;
+use crate::Shared;
+use crate::checkpoint::Garbage;
+
+pub struct Log {
+    pub(crate) shared: Arc<Shared>,
+    partition: PartitionId,
+    state: Mutex<State>,
+    /// Held while writing this log's files.
+    pub(crate) files: tokio::sync::Mutex<()>,
+    observer: OnceLock<Weak<dyn Observer>>,
+}
+
+/// Whoever wants to know when [`LogGuard::stored`] may have moved. It is called with no lock held.
+pub trait Observer: Send + Sync {
+    fn stored(&self);
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct LogConfig {
+    pub segment_bytes: u64,
+    pub segment_ms: i64,
+    /// A batch counts as stored only after a sync if it makes this many records unsynced. 1 syncs everything.
+    pub flush_messages: i64,
+    /// Whatever is stored without a sync gets one within this time.
+    pub flush_ms: Option<i64>,
+}
+
+impl Default for LogConfig {
+    fn default() -> Self {
+        Self { segment_bytes: 1 << 30, segment_ms: i64::MAX, flush_messages: 1, flush_ms: None }
+    }
+}
+
+/// A locked log. Nothing done through it makes a system call or waits.
+pub struct LogGuard<'a> {
+    pub(crate) log: &'a Arc<Log>,
+    pub(crate) state: MutexGuard<'a, State>,
+}
+
+impl Log {
+    pub(crate) fn new(shared: &Arc<Shared>, partition: PartitionId) -> Arc<Self> {
+        Self::holding(shared, Contents::new(partition))
+    }
+
+    pub(crate) fn holding(shared: &Arc<Shared>, contents: Contents) -> Arc<Self> {
+        Arc::new(Self {
+            shared: shared.clone(),
+            partition: contents.partition,
+            state: Mutex::new(State::new(contents)),
+            files: tokio::sync::Mutex::new(()),
+            observer: OnceLock::new(),
+        })
+    }
+
+    pub fn partition(&self) -> PartitionId {
+        self.partition
+    }
+
+    pub fn lock<'a>(self: &'a Arc<Self>) -> LogGuard<'a> {
+        LogGuard { log: self, state: self.state.lock() }
+    }
+
+    /// A log has one observer for life.
+    pub fn observe(&self, observer: Weak<dyn Observer>) {
+        assert!(self.observer.set(observer).is_ok(), "the log already has an observer");
+    }
+
+    pub(crate) fn tell_observer(&self) {
+        if let Some(observer) = self.observer.get().and_then(Weak::upgrade) {
+            observer.stored();
+        }
+    }
+
+    /// Deletes the log. Its files go after the next checkpoint; a crash before that brings it back.
+    pub fn remove(self: &Arc<Self>) {
+        let mut guard = self.lock();
+        let name = guard.state.contents.name();
+        guard.discard();
+        if self.shared.logs.lock().remove(&name.number).is_some() {
+            self.shared.checkpoints.discard(self, Garbage::Path(name.dir()));
+        }
+    }
+}
+
+impl LogGuard<'_> {
+    pub fn configure(&mut self, config: LogConfig) {
+        self.state.config = config;
+    }
+
+    pub fn start(&self) -> Offset {
+        self.state.contents.start
+    }
+
+    pub fn end(&self) -> Offset {
+        self.state.contents.end
+    }
+
+    /// The records before this are as durable as the log's settings ask.
+    pub fn stored(&self) -> Offset {
+        self.state.outbox.stored
+    }
+
+    /// The highest that was ever set, less what was truncated. After a crash it may be somewhat older.
+    pub fn high_watermark(&self) -> Offset {
+        self.state.contents.high_watermark
+    }
+
+    pub fn raise_high_watermark(&mut self, offset: Offset) {
+        let contents = &mut self.state.contents;
+        contents.high_watermark = offset.clamp(contents.high_watermark, contents.end);
+    }
+
+    /// The leader epoch of the last batch.
+    pub fn last_epoch(&self) -> Option<LeaderEpoch> {
+        self.state.contents.epochs.last()
+    }
+
+    pub fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        self.state.contents.epochs.at(offset)
+    }
+
+    /// The largest epoch in the log that is at most `epoch`, if any, and the offset at which the larger ones begin.
+    pub fn end_of_epoch(&self, epoch: LeaderEpoch) -> (Option<LeaderEpoch>, Offset) {
+        self.state.contents.epochs.end_of(epoch, self.end())
+    }
+
+    pub fn marks_between(&self, from: Offset, to: Offset) -> &[Mark] {
+        self.state.contents.marks.between(from, to)
+    }
+
+    /// What a replica that begins at this log's start must know of producers.
+    pub fn producers_at_start(&self) -> Producers {
+        let mut producers = self.state.contents.producers.clone();
+        producers.truncate(self.start());
+        producers
+    }
+
+    /// The earlier copy if this batch is a producer's retry. Producers whose ids are below `inherited` may have written
+    /// to an earlier topic of the same name, and so may start at any sequence number.
+    pub fn check_sequence(&self, header: &Header, inherited: ProducerId) -> Result<Option<Written>, SequenceError> {
+        self.state.contents.producers.check(header, inherited)
+    }
+
+    /// A leader's append: gives the batch its offsets and epoch.
+    pub fn append_new(&mut self, mut header: Header, batch: &[u8], epoch: LeaderEpoch, now: Timestamp) -> Written {
+        (header.base_offset, header.leader_epoch) = (self.end(), epoch);
+        if self.state.contents.marks.due(now) {
+            self.mark(now);
+        }
+        self.append(&header, batch);
+        Written::of(&header)
+    }
+
+    /// Notes that the next batch was appended at this broker time.
+    pub fn mark(&mut self, time: Timestamp) {
+        self.record(Change::Mark(Mark { offset: self.end(), time }));
+    }
+
+    /// Appends a whole batch, with the offset and epoch of `header`. It may leave a gap, but must not go back.
+    pub fn append(&mut self, header: &Header, batch: &[u8]) {
+        assert!(header.base_offset >= self.end() && header.size == batch.len(), "the batch does not follow the log");
+        let State { contents, config, .. } = &*self.state;
+        let fits = contents.segments.back().is_some_and(|last| {
+            let age = contents.marks.latest().0.saturating_sub(last.opened_at.0);
+            let full = last.size + batch.len() as u64 > config.segment_bytes || age > config.segment_ms;
+            !last.cut && (last.size == 0 || !full)
+        });
+        if !fits {
+            self.enrol();
+            self.record(Change::Roll { generation: self.log.shared.new_number() });
+        }
+        let place = self.add_header(header);
+        let prefix = header.prefix();
+        self.add_bytes(&prefix, batch.len() - prefix.len());
+        self.add_bytes(&batch[prefix.len()..], 0);
+        let State { tails, outbox, contents, .. } = &mut *self.state;
+        let tail = tails.back_mut().expect("the bytes were just added");
+        tail.list(place);
+        outbox.push_batch(contents, tail.generation, place.position..tail.size, header.last_offset_delta);
+        self.enqueue();
+    }
+
+    /// Drops the batches from the cut on. The log must not have been appended to or truncated since it was found.
+    pub fn truncate(&mut self, cut: Cut) {
+        if cut.offset() < self.end() {
+            self.record(Change::Truncate(cut.0));
+        }
+    }
+
+    /// Moves the start forward, but not past the high watermark, and deletes the segments that end before it.
+    pub fn trim(&mut self, start: Offset) {
+        let start = start.min(self.high_watermark());
+        if start > self.start() {
+            self.record(Change::Trim(start));
+        }
+    }
+
+    /// Deletes the oldest segments that `retention` does not keep.
+    pub fn retain(&mut self, retention: Retention, now: Timestamp) {
+        self.trim(self.state.contents.start_after(retention, now));
+    }
+
+    /// How many segments the log has.
+    pub fn segments(&self) -> usize {
+        self.state.contents.segments.len()
+    }
+
+    /// Drops everything, to go on from `start`.
+    pub fn reset(&mut self, start: Offset, producers: Producers) {
+        self.record(Change::Reset { start, producers: Box::new(producers) });
+    }
+
+    pub fn expire_producers(&mut self, idle_since: Timestamp) {
+        if self.state.contents.producers.any_idle_since(idle_since) {
+            self.record(Change::ExpireProducers { idle_since });
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! Reading a log: from its tail at once, or from its files on a thread that may wait.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use sortie_host::{Disk, FileRange, Output, Queue};
+use sortie_protocol::{Offset, Timestamp};
+
+use super::{Log, LogGuard, Segment};
+use crate::segment::{Place, Slices, View};
+
+/// Which batches to read: those from the one that holds `from`, in one segment.
+#[derive(Clone, Copy, Debug)]
+pub struct Read {
+    pub from: Offset,
+    /// Only batches that start before this.
+    pub below: Offset,
+    pub max_bytes: usize,
+    /// The first batch is returned even if it is larger than `max_bytes`.
+    pub oversized: bool,
+}
+
+/// Whole batches: some in a file, then some in memory.
+#[derive(Default)]
+pub struct Records {
+    pub(crate) file: Option<FileRange>,
+    pub(crate) memory: Slices,
+    pub size: usize,
+    /// Where to read next.
+    pub next: Offset,
+}
+
+impl Records {
+    fn none(next: Offset) -> Self {
+        Self { next, ..Self::default() }
+    }
+
+    pub fn write_to(&self, output: &mut Output) {
+        if let Some(range) = &self.file {
+            output.push_file(range.clone());
+        }
+        self.memory.iter().for_each(|slice| output.push_slice(slice, 0..slice.len()));
+    }
+}
+
+/// A boundary between batches, at which a log can be truncated.
+#[derive(Clone, Copy, Debug)]
+pub struct Cut(pub(super) Place);
+
+impl Cut {
+    pub fn offset(&self) -> Offset {
+        self.0.offset
+    }
+}
+
+impl LogGuard<'_> {
+    /// The records if they are in memory; otherwise `None`, and [`Log::read`] must get them.
+    pub fn read_tail(&self, read: Read) -> Option<Records> {
+        let Some(segment) = self.segment_to(read) else { return Some(Records::none(read.from)) };
+        let tail = self.state.tail(segment.generation)?;
+        let from = read.from.max(segment.base);
+        let (range, next) = tail.find(from, read.below, segment.end, read.max_bytes, read.oversized)?;
+        Some(Records { file: None, size: (range.end - range.start) as usize, memory: tail.slices(range), next })
+    }
+
+    fn segment_to(&self, read: Read) -> Option<&Segment> {
+        let wanted = read.from < read.below && (read.max_bytes > 0 || read.oversized);
+        wanted.then(|| self.state.contents.segment_holding(read.from))?.filter(|segment| segment.base < read.below)
+    }
+
+    fn view(&self, segment: &Segment) -> View {
+        View::new(self.state.contents.name_of(segment), *segment, self.state.tail(segment.generation))
+    }
+}
+
+impl Log {
+    /// The log may be truncated or trimmed meanwhile, so check afterwards that the records are still wanted.
+    pub async fn read(self: &Arc<Self>, read: Read) -> io::Result<Records> {
+        let Read { from, below, max_bytes, oversized } = read;
+        let choose = |log: &LogGuard| log.segment_to(read).copied();
+        let records = self.on_disk(choose, move |view, disk| view.open(disk)?.read(from, below, max_bytes, oversized));
+        Ok(records.await?.unwrap_or(Records::none(from)))
+    }
+
+    /// Like [`Log::read`], but as plain bytes.
+    pub async fn read_bytes(self: &Arc<Self>, read: Read) -> io::Result<Vec<u8>> {
+        let in_memory = self.lock().read_tail(read);
+        let records = match in_memory {
+            Some(records) => records,
+            None => self.read(read).await?,
+        };
+        let mut output = Output::default();
+        records.write_to(&mut output);
+        match records.file {
+            Some(_) => self.shared.host.blocking(Queue::Read, move |_| output.to_vec()).await,
+            None => output.to_vec(),
+        }
+    }
+
+    /// The last boundary between batches that is at or before `offset`.
+    pub async fn cut_at(self: &Arc<Self>, offset: Offset) -> io::Result<Cut> {
+        let choose = |log: &LogGuard| log.state.contents.segment_holding(offset).filter(|s| s.base < offset).copied();
+        let place = self.on_disk(choose, move |view, disk| view.open(disk)?.seek(offset)).await?;
+        Ok(Cut(place.unwrap_or(Place::first(offset))))
+    }
+
+    /// The offset and timestamp of the first record within `offsets` whose timestamp is at least `time`.
+    pub async fn find_time(
+        self: &Arc<Self>,
+        time: Timestamp,
+        mut offsets: Range<Offset>,
+    ) -> io::Result<Option<(Offset, Timestamp)>> {
+        loop {
+            let within = offsets.clone();
+            let choose = |log: &LogGuard| {
+                let candidate = |s: &&Segment| s.end > offsets.start && s.base < offsets.end && s.max_timestamp >= time;
+                log.state.contents.segments.iter().find(candidate).copied()
+            };
+            let search =
+                move |view: &View, disk: &dyn Disk| Ok((view.open(disk)?.find_time(time, &within)?, view.segment.end));
+            match self.on_disk(choose, search).await? {
+                Some((None, end)) => offsets.start = end,
+                found => return Ok(found.and_then(|(found, _)| found)),
+            }
+        }
+    }
+
+    /// The first record within `offsets` that has the largest timestamp.
+    pub async fn find_max_timestamp(
+        self: &Arc<Self>,
+        offsets: Range<Offset>,
+    ) -> io::Result<Option<(Offset, Timestamp)>> {
+        let in_last_segment = self.cut_at(offsets.end).await?.0.max_timestamp_before;
+        let whole = |segment: &&Segment| segment.end <= offsets.end;
+        let largest = self
+            .lock()
+            .state
+            .contents
+            .segments
+            .iter()
+            .filter(whole)
+            .map(|s| s.max_timestamp)
+            .fold(in_last_segment, Ord::max);
+        self.find_time(largest, offsets).await
+    }
+
+    /// Runs `work` on the segment that `choose` picks, and picks again if that one was removed or cut under it.
+    async fn on_disk<T: Send + 'static>(
+        self: &Arc<Self>,
+        choose: impl Fn(&LogGuard) -> Option<Segment>,
+        work: impl Fn(&View, &dyn Disk) -> io::Result<T> + Clone + Send + 'static,
+    ) -> io::Result<Option<T>> {
+        loop {
+            let (segment, view) = {
+                let log = self.lock();
+                let Some(segment) = choose(&log) else { return Ok(None) };
+                (segment, log.view(&segment))
+            };
+            let work = work.clone();
+            let result = self.shared.host.blocking(Queue::Read, move |disk| work(&view, disk)).await;
+            let intact =
+                || self.lock().state.contents.segment(segment.generation).is_some_and(|now| now.size >= segment.size);
+            if result.is_ok() || intact() {
+                return result.map(Some);
+            }
+        }
+    }
+}

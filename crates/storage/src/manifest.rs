@@ -1,0 +1,77 @@
+//! The snapshot of every log that a checkpoint leaves. The journal holds the changes since.
+
+use std::io::{self, ErrorKind};
+
+use serde::{Deserialize, Serialize};
+use sortie_host::{Disk, Format};
+use sortie_protocol::BrokerEpoch;
+
+use crate::journal::Ring;
+use crate::layout::MANIFEST;
+use crate::log::Contents;
+
+const FORMAT: Format = Format { magic: b"SORTIEMF", version: 1 };
+
+/// How a process ended, from best to worst.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum LastStop {
+    /// With everything synced, while it was registered at this epoch.
+    Clean(BrokerEpoch),
+    /// Suddenly. All that was synced is still there.
+    Crash,
+    /// Suddenly, and the journal ended in an incomplete round. That is usually a write which was never acknowledged,
+    /// but damage to the very last round looks the same.
+    CrashWithTornRound,
+    /// The directory was empty, or had lost its manifest.
+    DataLost,
+}
+
+/// The start of the file. The logs follow, each as a [`Snapshot`].
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Head {
+    /// What the next start should conclude, unless the journal tells it worse.
+    pub stop: LastStop,
+    /// The journal was stopped first, so it holds nothing to replay.
+    pub closed: bool,
+    pub ring: Ring,
+    /// Where in the journal to replay from.
+    pub cursor: u64,
+    /// Every log with a lower number is in this manifest, or was removed.
+    pub next_number: u64,
+}
+
+#[derive(Deserialize)]
+pub(crate) struct Snapshot<'a> {
+    pub contents: Contents,
+    /// The last bytes of the last segment, which its file may lack.
+    pub carried: &'a [u8],
+}
+
+/// Appends one [`Snapshot`], without copying its parts together first.
+pub(crate) fn put_snapshot(out: &mut Vec<u8>, contents: &Contents, carried: &[sortie_host::Slice]) {
+    put(out, &(contents, carried.iter().map(|slice| slice.len()).sum::<usize>()));
+    carried.iter().for_each(|slice| out.extend_from_slice(slice));
+}
+
+pub(crate) fn put(out: &mut Vec<u8>, value: &impl Serialize) {
+    postcard::to_io(value, out).expect("our own types serialise");
+}
+
+pub(crate) fn take<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> io::Result<T> {
+    let (value, rest) =
+        postcard::take_from_bytes(bytes).map_err(|error| damaged(format!("unreadable state: {error}")))?;
+    *bytes = rest;
+    Ok(value)
+}
+
+pub(crate) fn damaged(what: impl Into<String>) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, what.into())
+}
+
+pub(crate) fn save(disk: &dyn Disk, bytes: &[u8]) -> io::Result<()> {
+    FORMAT.save(disk, MANIFEST, bytes)
+}
+
+pub(crate) fn load(disk: &dyn Disk) -> io::Result<Option<Vec<u8>>> {
+    FORMAT.load(disk, MANIFEST)
+}

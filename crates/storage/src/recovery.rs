@@ -1,0 +1,131 @@
+//! Start-up: the manifest, plus the journal's rounds since. It reads no segment and changes no file that exists, so
+//! its time does not depend on how much is stored, and a crash in the middle of it is harmless.
+
+use std::collections::BTreeMap;
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use sortie_host::{BLOCK, Disk, Host, Queue};
+
+use crate::checkpoint::Checkpoints;
+use crate::journal::{Body, End, Entry, Journal, Outbox, Ring};
+use crate::layout::{JOURNAL, LOGS, MANIFEST};
+use crate::log::{Change, Contents, Log};
+use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take};
+use crate::memory::Memory;
+use crate::segment::Tail;
+use crate::{Options, Shared};
+
+/// After a crash, numbering skips ahead by this much: files may carry numbers that never reached the journal.
+const NUMBER_GAP: u64 = 10_000_000;
+
+pub(crate) async fn recover(host: &Host, options: Options) -> io::Result<Arc<Shared>> {
+    let (salt, own) = (host.random(), host.clone());
+    host.blocking(Queue::Write, move |disk| read(own, disk, options, salt)).await
+}
+
+fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<Arc<Shared>> {
+    let capacity = options.journal_bytes.next_multiple_of(BLOCK as u64);
+    let manifest = manifest::load(disk)?;
+    let mut snapshots = manifest.as_deref().unwrap_or_default();
+    let head = match manifest {
+        Some(_) => take(&mut snapshots)?,
+        None => {
+            create(disk)?;
+            Head {
+                stop: LastStop::DataLost,
+                closed: true,
+                ring: Ring { salt, life: 0, capacity },
+                cursor: 0,
+                next_number: 1,
+            }
+        }
+    };
+    let file = disk.open(JOURNAL).map_err(|error| match error.kind() {
+        ErrorKind::NotFound => damaged(format!("{JOURNAL} is missing")),
+        _ => error,
+    })?;
+    let shared = Arc::new(Shared {
+        logs: Default::default(),
+        next_number: head.next_number.into(),
+        journal: Journal::new(Ring { life: head.ring.life + 1, capacity, ..head.ring }, file.clone()),
+        memory: Memory::new(&host, options.tail_bytes),
+        checkpoints: Checkpoints::new(head.stop),
+        host,
+    });
+
+    let mut logs = BTreeMap::new();
+    while !snapshots.is_empty() {
+        let snapshot: Snapshot = take(&mut snapshots)?;
+        logs.insert(snapshot.contents.number, restore(&shared, snapshot)?);
+    }
+    if head.closed {
+        head.ring.check_unused(&*file)?;
+    } else {
+        let end = head.ring.replay(&*file, head.cursor, |round| replay(&shared, &head, &mut logs, round))?;
+        if end == End::Torn {
+            *shared.checkpoints.last_stop.lock() = Some(head.stop.max(LastStop::CrashWithTornRound));
+        }
+        let next_number = shared.next_number.load(Relaxed).next_multiple_of(NUMBER_GAP) + NUMBER_GAP;
+        shared.next_number.store(next_number, Relaxed);
+    }
+
+    // A removal is not journaled, so a replica that was removed and made again can come back twice.
+    let newest: BTreeMap<_, _> = logs.iter().map(|(&number, log)| (log.partition(), number)).collect();
+    logs.retain(|number, log| {
+        let mut guard = log.lock();
+        guard.state.outbox = Outbox::new(guard.end());
+        let keep = newest[&log.partition()] == *number;
+        if !keep {
+            guard.discard();
+        }
+        keep
+    });
+    *shared.logs.lock() = logs;
+    Ok(shared)
+}
+
+fn create(disk: &dyn Disk) -> io::Result<()> {
+    disk.create_dir(LOGS)?;
+    let journal = disk.open_or_create(JOURNAL)?;
+    if journal.size()? > 0 || !disk.list(LOGS)?.is_empty() {
+        return Err(damaged(format!("{MANIFEST} is missing")));
+    }
+    journal.sync()?;
+    disk.sync_dir("")
+}
+
+fn restore(shared: &Arc<Shared>, Snapshot { contents, carried }: Snapshot) -> io::Result<Arc<Log>> {
+    let last = contents.segments.back().copied();
+    let log = Log::holding(shared, contents);
+    if !carried.is_empty() {
+        let tail = last.and_then(|last| Some(Tail::new(last.generation, last.size.checked_sub(carried.len() as u64)?)));
+        let mut guard = log.lock();
+        guard.state.tails.push_back(tail.ok_or_else(|| damaged("the manifest carries more than a segment holds"))?);
+        guard.add_bytes(carried, 0);
+    }
+    Ok(log)
+}
+
+fn replay(shared: &Arc<Shared>, head: &Head, logs: &mut BTreeMap<u64, Arc<Log>>, mut round: &[u8]) -> io::Result<()> {
+    while !round.is_empty() {
+        let (entry, attached) = Entry::take(&mut round)?;
+        match entry.body {
+            Body::Change(Change::Create(partition)) if entry.log >= head.next_number => {
+                logs.insert(
+                    entry.log,
+                    Log::holding(shared, Contents { number: entry.log, ..Contents::new(partition) }),
+                );
+                shared.next_number.fetch_max(entry.log + 1, Relaxed);
+            }
+            Body::Change(Change::Roll { generation }) => _ = shared.next_number.fetch_max(generation + 1, Relaxed),
+            _ => {}
+        }
+        // An unknown log was removed before the manifest was written.
+        if let Some(log) = logs.get(&entry.log) {
+            log.lock().replay(&entry, attached)?;
+        }
+    }
+    Ok(())
+}
