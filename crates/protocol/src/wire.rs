@@ -141,3 +141,102 @@ impl ByteBuf for Guard<'_> {
         if size <= self.unread.len() { Ok(self.get_bytes(size)) } else { Err(NotEnoughBytesError) }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use kafka_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
+    use kafka_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
+    use kafka_protocol::messages::*;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+    use proptest::sample::Index;
+
+    use super::*;
+
+    fn encoded<R: Request>(version: i16, request: &R) -> Vec<u8> {
+        let mut frame = Vec::new();
+        encode_request(&mut frame, 9, version, "test", request).unwrap();
+        frame
+    }
+
+    fn produce(records: Bytes) -> ProduceRequest {
+        let partition = PartitionProduceData::default().with_records(Some(records));
+        ProduceRequest::default()
+            .with_topic_data(vec![TopicProduceData::default().with_partition_data(vec![partition])])
+    }
+
+    #[test]
+    fn records_are_not_copied_and_trailing_bytes_are_ignored() {
+        let request = produce(vec![1; 3 << 20].into());
+        for version in 3..=13 {
+            let frame = Bytes::from([encoded(version, &request), vec![0; 3]].concat());
+            assert_eq!(peek(&frame), Some(Head { key: 0, version, correlation_id: 9 }));
+            let (client, decoded) = decode_request::<ProduceRequest>(frame.clone(), version).unwrap();
+            assert!(client.as_deref() == Some("test") && decoded == request);
+            let records = decoded.topic_data[0].partition_data[0].records.as_ref().unwrap();
+            assert!(frame.as_ptr_range().contains(&records.as_ptr()));
+        }
+    }
+
+    #[test]
+    fn a_commit_for_a_hundred_thousand_topics_passes() {
+        let topic = OffsetCommitRequestTopic::default().with_partitions(vec![OffsetCommitRequestPartition::default()]);
+        let frame = encoded(9, &OffsetCommitRequest::default().with_topics(vec![topic; 100_000]));
+        assert_eq!(decode_request::<OffsetCommitRequest>(frame.into(), 9).unwrap().1.topics.len(), 100_000);
+    }
+
+    #[test]
+    fn too_much_is_refused_even_if_the_frame_holds_it() {
+        let list = |count: usize, element: &[u8]| [&(count as i32).to_be_bytes(), &element.repeat(count)[..]].concat();
+        let ending_in = |mut frame: Vec<u8>, list: Vec<u8>| {
+            frame.truncate(frame.len() - 4);
+            Bytes::from([frame, list].concat())
+        };
+        let names = |count| ending_in(encoded(1, &MetadataRequest::default()), list(count, &[0, 0]));
+        assert!(decode_request::<MetadataRequest>(names(1000), 1).is_ok());
+        assert!(decode_request::<MetadataRequest>(names(MAX_ELEMENTS + 1), 1).is_err());
+
+        let topic = [&[0, 0][..], &list(100_000, &[0; 4])].concat();
+        let nested = |count| ending_in(encoded(1, &OffsetFetchRequest::default()), list(count, &topic));
+        assert!(decode_request::<OffsetFetchRequest>(nested(2), 1).is_ok());
+        assert!(decode_request::<OffsetFetchRequest>(nested(21), 1).is_err());
+    }
+
+    #[test]
+    fn only_api_versions_keeps_the_old_response_header() {
+        let (mut versions, mut heartbeat) = (Vec::new(), Vec::new());
+        let refusal = ApiVersionsResponse::default().with_error_code(35);
+        encode_response::<ApiVersionsRequest>(&mut versions, 1, 3, &refusal).unwrap();
+        assert_eq!(versions[..6], [0, 0, 0, 1, 0, 35]);
+        let response = HeartbeatResponse::default().with_error_code(27);
+        encode_response::<HeartbeatRequest>(&mut heartbeat, 2, 4, &response).unwrap();
+        assert_eq!(decode_response::<HeartbeatRequest>(heartbeat.into(), 4).unwrap(), (2, response));
+    }
+
+    #[test]
+    fn a_failed_encoding_leaves_nothing_behind() {
+        let mut out = vec![1, 2];
+        let response = JoinGroupResponse::default().with_skip_assignment(true);
+        assert!(encode_response::<JoinGroupRequest>(&mut out, 1, 5, &response).is_err());
+        assert_eq!(out, [1, 2]);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(2000))]
+
+        #[test]
+        fn the_guard_changes_nothing_for_a_small_frame_however_damaged(
+            version in 3..=13_i16, damage in vec(any::<(Index, u8)>(), 0..4), cut in 0..4_usize,
+        ) {
+            let mut frame = encoded(version, &produce(Bytes::from_static(b"records")));
+            frame.truncate(frame.len() - cut);
+            for (at, byte) in damage {
+                *at.get_mut(&mut frame) = byte;
+            }
+            let mut frame = Bytes::from(frame);
+            let guarded = decode_request::<ProduceRequest>(frame.clone(), version).ok().map(|(_, request)| request);
+            let header = RequestHeader::decode(&mut frame, ProduceRequest::header_version(version));
+            prop_assert_eq!(guarded, header.and_then(|_| ProduceRequest::decode(&mut frame, version)).ok());
+        }
+    }
+}

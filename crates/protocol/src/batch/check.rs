@@ -87,6 +87,10 @@ pub fn check_within(
         Ok(header) => header,
         Err(rejection) => return Some(Err(rejection)),
     };
+    // Input takes time even if it decompresses to nothing.
+    if header.codec != Codec::None && header.size > *allowance {
+        return None;
+    }
     let limit = rules.max_decompressed_bytes().min(*allowance);
     let body = match decompressed(header.codec, &records[HEADER_LEN..], limit) {
         Ok(body) => body,
@@ -97,7 +101,7 @@ pub fn check_within(
         }
     };
     if header.codec != Codec::None {
-        *allowance -= body.len();
+        *allowance -= body.len().max(header.size);
     }
     if recompression(&header, rules).is_some() {
         *allowance = allowance.checked_sub(body.len())?;

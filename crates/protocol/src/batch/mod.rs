@@ -4,6 +4,8 @@ mod builder;
 mod check;
 mod header;
 mod records;
+#[cfg(test)]
+mod tests;
 
 use bytes::Bytes;
 
