@@ -85,7 +85,7 @@ impl Kind {
             Self::Ratio => keep_if(text.parse().is_ok_and(|ratio| (0.0..=1.0).contains(&ratio))),
             Self::OneOf(words) => keep_if(words.contains(&text)),
             Self::ListOf(words) => keep_if(items(text).all(|item| words.contains(&item))),
-            Self::Replicas => keep_if(text == "*" || items(text).all(is_replica)),
+            Self::Replicas => keep_if(text == "*" || items(text).all(|item| item.is_empty() || is_replica(item))),
             Self::Path => keep_if(true),
             Self::Listen => keep_if(host_and_port(text).is_some()),
             Self::Advertise => keep_if(text.is_empty() || is_reachable(text)),

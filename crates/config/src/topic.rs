@@ -42,6 +42,9 @@ table! {
 
         /// The largest batch, after compression.
         max_message_bytes: usize, "max.message.bytes" or "message.max.bytes" = "1048588", bytes(0, INT);
+        /// The largest record in a compressed batch, after decompression.
+        max_record_bytes: usize, "max.decompressed.message.bytes" or "max.decompressed.message.bytes" = "2147483639",
+            bytes(1, INT - 8);
         /// The codec that batches are stored in. With producer, each keeps the one it came in.
         compression: CompressionType, "compression.type" or "compression.type" = "producer", CompressionType::KIND;
         /// The level at which a node compresses with gzip: 1 to 9, or -1 for gzip's default.
@@ -99,9 +102,9 @@ table! {
         /// Only for tiered storage, which is refused.
         remote_delete_on_disable: bool, "remote.log.delete.on.disable" = "false", Kind::Bool;
         /// Only for tiered storage, which is refused.
-        remote_copy_lag_ms: i64, "remote.copy.lag.ms" = "0", millis(-1, LONG);
+        remote_copy_lag_ms: i64, "remote.copy.lag.ms" or "log.remote.copy.lag.ms" = "0", millis(-1, LONG);
         /// Only for tiered storage, which is refused.
-        remote_copy_lag_bytes: i64, "remote.copy.lag.bytes" = "-1", bytes(-1, LONG);
+        remote_copy_lag_bytes: i64, "remote.copy.lag.bytes" or "log.remote.copy.lag.bytes" = "-1", bytes(-1, LONG);
         /// Dead letters from share groups are refused.
         dead_letters: bool, "errors.deadletterqueue.group.enable" = "false", Kind::Off("Sortie has no share groups");
     }
