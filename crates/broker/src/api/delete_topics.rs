@@ -1,0 +1,71 @@
+//! DeleteTopics: by name, or from v6 by name or by id.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sortie_host::Instant;
+use sortie_metadata::{Image, Topic};
+use sortie_protocol::messages::delete_topics_request::DeleteTopicState;
+use sortie_protocol::messages::delete_topics_response::DeletableTopicResult;
+use sortie_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, TopicName};
+use sortie_protocol::{ApiError, ErrorCode, TopicId};
+
+use super::Context;
+use super::create_topics::{deadline, once_each, take_effect};
+
+pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
+    let deadline = deadline(cx, request.timeout_ms);
+    let named = request.topic_names.into_iter().map(|name| DeleteTopicState::default().with_name(Some(name)));
+    let wanted: Vec<_> = named.chain(request.topics).collect();
+    let wanted = once_each(&wanted, |topic| (&topic.name, topic.topic_id));
+
+    // In an old image a name may be missing, or stand for a topic that has since been replaced.
+    let image = current_image(cx, deadline).await;
+    let found = wanted.iter().map(|(wanted, once)| find(image.as_ref().map_err(ApiError::clone)?, wanted, once));
+    let found: Vec<_> = found.collect();
+
+    // One topic may have been asked for both by name and by id.
+    let mut outcomes: BTreeMap<_, _> = found.iter().flatten().map(|topic| (topic.id, Ok(()))).collect();
+    if !outcomes.is_empty() {
+        let ids: Vec<_> = outcomes.keys().copied().collect();
+        outcomes.extend(ids.clone().into_iter().zip(cx.broker.cluster.delete_topics(ids, deadline).await));
+        take_effect(cx).await;
+    }
+
+    let results = wanted.iter().zip(found).map(|((wanted, _), topic)| {
+        let (name, id) = match topic {
+            Ok(topic) => (Some(TopicName(topic.name.clone().into())), topic.id.0),
+            Err(_) => (wanted.name.clone(), wanted.topic_id),
+        };
+        let error = topic.and_then(|topic| outcomes[&topic.id].clone()).err();
+        DeletableTopicResult::default()
+            .with_name(name)
+            .with_topic_id(id)
+            .with_error_code(error.as_ref().map_or(0, |error| code(wanted, error).code()))
+            .with_error_message(error.map(|error| error.to_string().into()))
+    });
+    DeleteTopicsResponse::default().with_responses(results.collect())
+}
+
+async fn current_image(cx: &Context, deadline: Instant) -> Result<Arc<Image>, ApiError> {
+    let late = || ApiError::new(ErrorCode::RequestTimedOut, "no controller answered in time");
+    cx.broker.host.timeout_at(deadline, cx.broker.cluster.catch_up()).await.unwrap_or_else(|_| Err(late()))
+}
+
+fn find<'a>(image: &'a Image, wanted: &DeleteTopicState, once: &Result<(), ApiError>) -> Result<&'a Topic, ApiError> {
+    once.clone()?;
+    let topic = match (&wanted.name, wanted.topic_id.is_nil()) {
+        (Some(name), true) => image.topic_named(name),
+        (None, false) => image.topic(TopicId(wanted.topic_id)),
+        _ => return Err(ApiError::new(ErrorCode::InvalidRequest, "give either the topic's name or its id")),
+    };
+    topic.ok_or(ApiError::new(ErrorCode::UnknownTopicId, "there is no such topic"))
+}
+
+/// A missing topic has one code when it was asked for by name, and another by id.
+fn code(wanted: &DeleteTopicState, error: &ApiError) -> ErrorCode {
+    match error.code() {
+        ErrorCode::UnknownTopicId if wanted.name.is_some() => ErrorCode::UnknownTopicOrPartition,
+        code => code,
+    }
+}
