@@ -23,7 +23,7 @@ mod world;
 pub use disk::DiskFault;
 pub use fastrand::Rng;
 pub use history::{Anomaly, History, Value};
-pub use machine::Machine;
+pub use machine::{EPOCH_MS, Machine};
 pub use net::Traffic;
 pub use run::{run, seeds};
 pub use trace::Trace;

@@ -14,7 +14,7 @@ use crate::process::Process;
 use crate::{DiskFault, World};
 
 /// Where every wall clock starts: the first moment of 2027.
-const EPOCH_MS: i64 = 1_798_761_600_000;
+pub const EPOCH_MS: i64 = 1_798_761_600_000;
 
 /// A disk, an address, and at most one process. Cheap to clone.
 #[derive(Clone)]

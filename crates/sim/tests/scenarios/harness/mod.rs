@@ -1,0 +1,251 @@
+//! Real nodes on the simulator, and the words that scenarios are written in.
+
+mod load;
+mod log;
+mod node;
+
+use std::cell::RefCell;
+use std::time::Duration;
+
+use sortie_client::Client;
+use sortie_config::{Secret, Settings};
+use sortie_protocol::BrokerId;
+use sortie_protocol::messages::MetadataRequest;
+use sortie_protocol::messages::create_topics_request::{
+    CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
+};
+use sortie_sim::{Machine, Trace, Traffic, World};
+
+pub use self::load::Load;
+pub use self::log::{Log, Offer, Shape};
+pub use self::node::Node;
+
+/// Where the peer handshake names its service: after the greeting and a length.
+const SERVICE_AT: usize = 30;
+/// Raft, heartbeats and requests to the controller.
+pub const CONTROL: Traffic = Traffic::Opening(|bytes| is_peer(bytes, 1));
+/// Records, and followers' reports.
+pub const REPLICATION: Traffic = Traffic::Opening(|bytes| is_peer(bytes, 2));
+/// The topic setting with which an acknowledgement does not wait for a sync.
+pub const UNSYNCED: (&str, &str) = ("flush.messages", "9223372036854775807");
+/// How long anything may take once it is possible.
+const PATIENCE: Duration = Duration::from_secs(60);
+
+fn is_peer(opening: &[u8], service: u8) -> bool {
+    opening.starts_with(b"sortie") && opening.get(SERVICE_AT) == Some(&service)
+}
+
+pub const fn seconds(count: u64) -> Duration {
+    Duration::from_secs(count)
+}
+
+pub const fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+#[derive(Clone)]
+pub struct Setup {
+    nodes: usize,
+    seeds: u64,
+    pub settings: Settings,
+}
+
+impl Setup {
+    pub fn nodes(nodes: usize) -> Self {
+        let settings = Settings {
+            listen: "0.0.0.0:9092".into(),
+            peer_listen: "0.0.0.0:9093".into(),
+            peers: (1..=nodes).filter(|_| nodes > 1).map(|number| format!("n{number}:9093")).collect(),
+            cluster_secret: Some(Secret::new("simulated")),
+            offsets_topic_partitions: 3,
+            journal_bytes: 1 << 20,
+            ..Settings::default()
+        };
+        Self { nodes, seeds: 3, settings }
+    }
+
+    /// Gives every node a setting, by the name that `--set` takes.
+    pub fn set(mut self, name: &str, value: &str) -> Self {
+        self.settings.set(name, value).unwrap();
+        self
+    }
+
+    /// How many seeds to run, unless `SORTIE_SEED` says otherwise.
+    pub fn seeds(self, seeds: u64) -> Self {
+        Self { seeds, ..self }
+    }
+}
+
+/// Runs the scenario on a settled cluster, once for each seed.
+pub fn run(setup: Setup, scenario: impl AsyncFn(&Cluster)) {
+    for seed in sortie_sim::seeds(setup.seeds) {
+        run_seed(seed, |_| setup.clone(), &scenario);
+    }
+}
+
+/// Runs the scenario on a settled cluster, whose setup may be drawn from the seed.
+pub fn run_seed(seed: u64, setup: impl FnOnce(&World) -> Setup, scenario: impl AsyncFn(&Cluster)) -> Trace {
+    sortie_sim::run(seed, async |world| {
+        let cluster = Cluster::new(&world, &setup(&world));
+        cluster.settle().await;
+        scenario(&cluster).await;
+        cluster.nodes.iter().for_each(Node::assert_no_halt);
+    })
+}
+
+pub struct Cluster {
+    pub world: World,
+    pub nodes: Vec<Node>,
+    /// The machine that all clients run on.
+    pub clients: Machine,
+    pub client: Client,
+    logs: RefCell<Vec<Log>>,
+}
+
+impl Cluster {
+    fn new(world: &World, setup: &Setup) -> Self {
+        let machines = Vec::from_iter((1..=setup.nodes).map(|number| world.machine(&format!("n{number}"))));
+        let clients = world.machine("clients");
+        let bootstrap = machines.iter().map(|machine| format!("{machine}:9092")).collect();
+        let client = Client::new(clients.host(), bootstrap, seconds(4));
+        let nodes = machines.into_iter().map(|machine| Node::new(machine, &setup.settings, &clients)).collect();
+        Self { world: world.clone(), nodes, clients, client, logs: RefCell::default() }
+    }
+
+    pub fn node(&self, id: BrokerId) -> &Node {
+        self.nodes.iter().find(|node| node.id() == id).expect("a node has this id")
+    }
+
+    pub async fn controller(&self) -> &Node {
+        let metadata = self.client.call(&MetadataRequest::default()).await.unwrap();
+        self.node(BrokerId(metadata.controller_id.0))
+    }
+
+    /// A topic of one partition with a replica on each of the first three nodes to be returned, led by the first.
+    /// That one is not the controller, so that it can be cut off from the controller.
+    pub async fn trio(&self, configs: &[(&str, &str)]) -> (Log, [&Node; 3]) {
+        let controller = self.controller().await;
+        let mut nodes = Vec::from_iter(&self.nodes);
+        self.world.rng("roles").shuffle(&mut nodes);
+        if nodes[0].id() == controller.id() {
+            nodes.swap(0, 1);
+        }
+        let trio = [nodes[0], nodes[1], nodes[2]];
+        (self.create_on("orders", &trio, configs).await, trio)
+    }
+
+    /// A topic of one partition, led by the first of its replicas.
+    pub async fn create_on(&self, name: &str, replicas: &[&Node], configs: &[(&str, &str)]) -> Log {
+        let ids = replicas.iter().map(|node| node.id().0.into()).collect();
+        let assignment = CreatableReplicaAssignment::default().with_broker_ids(ids);
+        let log = self.create(topic(name, -1, configs).with_assignments(vec![assignment])).await.remove(0);
+        for node in replicas {
+            node.sees(&log, |state| state.leader.is_some()).await;
+        }
+        log
+    }
+
+    /// Creates a topic whose partitions [`Cluster::verify`] will check.
+    pub async fn create(&self, topic: CreatableTopic) -> Vec<Log> {
+        let partitions = self.client.create_topic(topic).await.unwrap();
+        let logs = Vec::from_iter(partitions.into_iter().map(|partition| Log::new(partition, &self.client)));
+        self.logs.borrow_mut().extend(logs.clone());
+        logs
+    }
+
+    /// Leaves a log out of the checks, because it was deleted or was allowed to lose records.
+    pub fn forget(&self, log: &Log) {
+        self.logs.borrow_mut().retain(|kept| kept.partition != log.partition);
+    }
+
+    pub async fn sleep(&self, duration: Duration) {
+        self.world.sleep(duration).await;
+    }
+
+    /// Holds what `from` sends to each of `to`.
+    pub fn hold(&self, traffic: Traffic, from: &Node, to: &[&Node]) {
+        to.iter().for_each(|to| self.world.hold(from, to, traffic));
+    }
+
+    /// Cuts the node off from the other nodes. Clients still reach it.
+    pub fn isolate(&self, node: &Node) {
+        for other in self.nodes.iter().filter(|other| !std::ptr::eq(*other, node)) {
+            self.world.cut(node, other);
+            self.world.cut(other, node);
+        }
+    }
+
+    /// Heals every fault, and waits until every node is ready and sees every replica in sync.
+    pub async fn settle(&self) {
+        self.world.heal_all();
+        for node in &self.nodes {
+            node.defuse();
+            node.stall(&[]);
+            node.resume();
+            node.start();
+        }
+        for node in &self.nodes {
+            node.ready().await;
+        }
+        let logs = self.logs.borrow().clone();
+        for (node, log) in self.nodes.iter().flat_map(|node| logs.iter().map(move |log| (node, log))) {
+            node.sees(log, |state| state.isr.len() == state.replicas.len()).await;
+        }
+    }
+
+    /// Ends a scenario: settles, demands progress, and checks each history against the log as a client reads it and
+    /// as each replica has it on disk.
+    pub async fn verify(&self) {
+        self.settle().await;
+        let logs = self.logs.borrow().clone();
+        for log in &logs {
+            log.write(1).await;
+        }
+        self.settle().await;
+        let mut replicas = Vec::new();
+        for log in &logs {
+            log.check_copy("the leader's answers", log.read_all().await);
+            replicas.push(self.nodes[0].sees(log, |_| true).await.replicas);
+        }
+        self.nodes.iter().for_each(|node| node.kill());
+        for node in &self.nodes {
+            let mut stored = node.stored().await;
+            for (log, _) in logs.iter().zip(&replicas).filter(|(_, replicas)| replicas.contains(&node.id())) {
+                log.check_copy(&format!("the disk of {node}"), stored.remove(&log.id()).unwrap_or_default());
+            }
+        }
+    }
+}
+
+/// A topic with the default replication factor.
+pub fn topic(name: &str, partitions: i32, configs: &[(&str, &str)]) -> CreatableTopic {
+    let configs = configs.iter().map(|&(name, value)| {
+        CreatableTopicConfig::default().with_name(name.to_owned().into()).with_value(Some(value.to_owned().into()))
+    });
+    CreatableTopic::default()
+        .with_name(topic_name(name))
+        .with_num_partitions(partitions)
+        .with_replication_factor(-1)
+        .with_configs(configs.collect())
+}
+
+pub fn topic_name(name: &str) -> sortie_protocol::messages::TopicName {
+    sortie_protocol::StrBytes::from(name.to_owned()).into()
+}
+
+/// Repeats `attempt` until it succeeds. Fails the run with its last excuse if that takes too long.
+pub async fn eventually<T>(mut attempt: impl AsyncFnMut() -> Result<T, String>) -> T {
+    let deadline = tokio::time::Instant::now() + PATIENCE;
+    loop {
+        match attempt().await {
+            Ok(done) => return done,
+            Err(excuse) => assert!(tokio::time::Instant::now() < deadline, "no progress in {PATIENCE:?}: {excuse}"),
+        }
+        tokio::time::sleep(millis(50)).await;
+    }
+}
+
+/// Fails the run if `work` takes too long.
+pub async fn promptly<T>(what: &str, work: impl Future<Output = T>) -> T {
+    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("{what} took over {PATIENCE:?}"))
+}

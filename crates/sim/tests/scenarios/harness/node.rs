@@ -1,0 +1,202 @@
+//! One node: its machine, and the real broker that runs there.
+
+use std::collections::BTreeMap;
+use std::ops::{ControlFlow, Deref};
+use std::sync::Arc;
+use std::{fmt, future};
+
+use parking_lot::Mutex;
+use sortie_client::{Client, Connection, Error};
+use sortie_config::Settings;
+use sortie_host::Host;
+use sortie_protocol::{BrokerId, LeaderEpoch, PartitionId, batch};
+use sortie_sim::Machine;
+use sortie_storage::{Options, Read, Storage};
+
+use super::log::Values;
+use super::{Log, eventually, promptly, seconds};
+
+/// Dereferences to its machine, which has the faults: `kill`, `cut_power`, `pause` and so on.
+pub struct Node {
+    machine: Machine,
+    settings: Arc<Settings>,
+    /// Outwaits whatever a scenario stages.
+    patient: Client,
+    process: Arc<Mutex<Process>>,
+}
+
+#[derive(Default)]
+struct Process {
+    broker: Option<sortie_broker::Node>,
+    serving: bool,
+    id: Option<BrokerId>,
+}
+
+/// A partition as one node's metadata has it.
+#[derive(Debug)]
+pub struct State {
+    pub leader: Option<BrokerId>,
+    pub leader_epoch: LeaderEpoch,
+    pub replicas: Vec<BrokerId>,
+    pub isr: Vec<BrokerId>,
+}
+
+impl Node {
+    pub(super) fn new(machine: Machine, settings: &Settings, clients: &Machine) -> Self {
+        let patient = Client::new(clients.host(), vec![format!("{machine}:9092")], seconds(120));
+        Self { machine, settings: Arc::new(settings.clone()), patient, process: Arc::default() }
+    }
+
+    pub fn id(&self) -> BrokerId {
+        self.process.lock().id.expect("the node has served")
+    }
+
+    /// Starts the broker unless it is running. A refusal to start counts as a halt.
+    pub fn start(&self) {
+        if self.is_running() {
+            return;
+        }
+        self.assert_no_halt();
+        let (host, settings, process) = (self.host(), self.settings.clone(), self.process.clone());
+        let id = process.lock().id;
+        *process.lock() = Process { id, ..Process::default() };
+        let main = async move {
+            let serve = async {
+                let broker = sortie_broker::Node::start(host.clone(), settings).await?;
+                process.lock().broker = Some(broker.clone());
+                broker.serving().await
+            };
+            match serve.await.map_err(|error| format!("cannot start: {error}")) {
+                Ok(id) => process.lock().serve_as(id),
+                Err(reason) => host.halt(reason).await,
+            }
+            future::pending().await
+        };
+        self.host().spawn(main).detach();
+    }
+
+    /// SIGTERM. Returns when the process has ended.
+    pub async fn stop(&self) {
+        tracing::info!(target: "sortie_sim", "stopping {self}");
+        let broker = self.process.lock().broker.clone();
+        if let Some(broker) = broker.filter(|_| self.is_running()) {
+            promptly("a clean stop", self.run(async move |_| broker.stop().await)).await;
+        }
+        self.kill();
+    }
+
+    /// Starts the broker if need be, and waits until it answers clients.
+    pub async fn serving(&self) {
+        self.start();
+        let is_serving = async || {
+            self.assert_no_halt();
+            if self.process.lock().serving { Ok(()) } else { Err(format!("{self} does not serve")) }
+        };
+        eventually(is_serving).await;
+    }
+
+    pub async fn ready(&self) {
+        self.serving().await;
+        let broker = self.process.lock().broker.clone().expect("it is serving");
+        let is_ready = async || {
+            self.assert_no_halt();
+            broker.readiness().map_err(|why| format!("{self} is not ready: {why}"))
+        };
+        eventually(is_ready).await;
+    }
+
+    pub fn assert_no_halt(&self) {
+        let halts = self.take_halts();
+        assert!(halts.is_empty(), "{self} halted: {halts:?}");
+    }
+
+    pub async fn connect(&self) -> Connection {
+        self.patient.connect(&format!("{self}:9092")).await.unwrap()
+    }
+
+    /// Waits until this node's view of the partition is as wanted.
+    pub async fn sees(&self, log: &Log, wanted: impl Fn(&State) -> bool) -> State {
+        let look = async || {
+            self.assert_no_halt();
+            match self.state(log).await {
+                Ok(state) if wanted(&state) => Ok(state),
+                other => Err(format!("{self} sees {} as {other:?}", log.partition)),
+            }
+        };
+        eventually(look).await
+    }
+
+    /// Waits until this node knows that it leads the partition.
+    pub async fn leads(&self, log: &Log) -> State {
+        self.sees(log, |state| state.leader == Some(self.id())).await
+    }
+
+    pub async fn state(&self, log: &Log) -> Result<State, Error> {
+        let topic = self.patient.call(&Client::metadata_request(&log.partition.topic)).await?.topics.remove(0);
+        Error::check(topic.error_code, None)?;
+        let partition = &topic.partitions[log.partition.index as usize];
+        let ids = |ids: &[sortie_protocol::messages::BrokerId]| ids.iter().map(|id| BrokerId(id.0)).collect();
+        Ok(State {
+            leader: BrokerId::from_wire(partition.leader_id.0),
+            leader_epoch: LeaderEpoch(partition.leader_epoch),
+            replicas: ids(&partition.replica_nodes),
+            isr: ids(&partition.isr_nodes),
+        })
+    }
+
+    /// Recovers the disk of a node that is down, and reads every log on it.
+    pub async fn stored(&self) -> BTreeMap<PartitionId, Values> {
+        assert!(!self.is_running());
+        let options = Options { journal_bytes: self.settings.journal_bytes, tail_bytes: self.settings.tail_bytes };
+        let logs = self.run(|host| read_logs(host, options)).await;
+        self.assert_no_halt();
+        self.kill();
+        logs.expect("nothing kills the reader")
+    }
+}
+
+impl Process {
+    fn serve_as(&mut self, id: BrokerId) {
+        assert_eq!(*self.id.get_or_insert(id), id, "a node keeps its id, even with a new disk");
+        self.serving = true;
+    }
+}
+
+async fn read_logs(host: Host, options: Options) -> BTreeMap<PartitionId, Values> {
+    let storage = Storage::open(&host, options).await.unwrap();
+    let mut copies = BTreeMap::new();
+    for log in storage.logs() {
+        let mut from = log.lock().start();
+        let below = log.lock().end();
+        let mut copy = Values::new();
+        while from < below {
+            let bytes = log.read_bytes(Read { from, below, max_bytes: 1 << 20, oversized: true }).await.unwrap();
+            assert!(!bytes.is_empty(), "{} has nothing at {from}, and ends at {below}", log.partition());
+            for (header, batch) in batch::split(&bytes).map(Result::unwrap) {
+                assert!(batch::crc_matches(batch), "{} is damaged at {}", log.partition(), header.base_offset);
+                let add = |record: batch::Record| {
+                    copy.push((record.offset.0, record.value.unwrap_or_default().to_vec()));
+                    ControlFlow::Continue(())
+                };
+                batch::for_each_record(batch, add).unwrap();
+                from = header.end_offset();
+            }
+        }
+        copies.insert(log.partition(), copy);
+    }
+    copies
+}
+
+impl Deref for Node {
+    type Target = Machine;
+
+    fn deref(&self) -> &Machine {
+        &self.machine
+    }
+}
+
+impl fmt::Display for Node {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.machine.fmt(f)
+    }
+}

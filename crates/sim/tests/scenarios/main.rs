@@ -1,0 +1,8 @@
+//! Scenarios that run whole nodes on the simulator. The library's documentation says how to choose seeds and see logs.
+
+mod admin;
+mod disk;
+mod faults;
+mod harness;
+mod producers;
+mod replication;
