@@ -1,0 +1,241 @@
+//! The records of `__consumer_offsets`. They are in Kafka's format, because lag monitors read the topic.
+
+use std::time::Duration;
+
+use bytes::{Buf, BufMut, TryGetError};
+use sortie_protocol::{LeaderEpoch, Offset, Timestamp, TopicId, Uuid};
+
+use super::Commit;
+use crate::runtime::{Malformed, Step};
+
+/// A key's strings have 16-bit lengths.
+pub(super) const MAX_STRING: usize = i16::MAX as usize;
+/// No less than what a record, or a member within one, takes beyond its strings and bytes.
+pub(super) const OVERHEAD: usize = 80;
+
+const OFFSET_KEY: i16 = 1;
+const GROUP_KEY: i16 = 2;
+/// The first version with tagged fields, of which the topic id is one.
+const OFFSET_VALUE: i16 = 4;
+const GROUP_VALUE: i16 = 3;
+/// One tagged field, with tag 0 and 16 bytes.
+const TOPIC_ID_TAG: [u8; 3] = [1, 0, 16];
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) enum Record<'a> {
+    Offset { group: &'a str, commit: Commit<'a>, at: Timestamp },
+    OffsetRemoved { group: &'a str, topic: &'a str, partition: i32 },
+    Membership { group: &'a str, snapshot: Snapshot<'a> },
+}
+
+/// A classic group's members in one generation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Snapshot<'a> {
+    pub protocol_type: &'a str,
+    pub generation: i32,
+    pub protocol: Option<&'a str>,
+    /// `None` until the generation has its assignment.
+    pub leader: Option<&'a str>,
+    pub at: Timestamp,
+    pub members: Vec<MemberSnapshot<'a>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct MemberSnapshot<'a> {
+    pub id: &'a str,
+    pub instance_id: Option<&'a str>,
+    pub client_id: &'a str,
+    pub client_host: &'a str,
+    pub rebalance_timeout: Duration,
+    pub session_timeout: Duration,
+    pub subscription: &'a [u8],
+    pub assignment: &'a [u8],
+}
+
+impl<'a> Record<'a> {
+    pub(super) fn write(&self, step: &mut Step) {
+        let (mut key, mut value) = (Writer::new(), Writer::new());
+        match self {
+            Self::Offset { group, commit, at } => {
+                key.offset_key(group, commit.topic, commit.partition);
+                value.offset_value(commit, *at);
+            }
+            Self::OffsetRemoved { group, topic, partition } => {
+                key.offset_key(group, topic, *partition);
+                return step.write(&key.0, None);
+            }
+            Self::Membership { group, snapshot } => {
+                key.0.put_i16(GROUP_KEY);
+                key.string(Some(group));
+                value.snapshot(snapshot);
+            }
+        }
+        step.write(&key.0, Some(&value.0));
+    }
+
+    /// Reads what [`Self::write`] writes.
+    pub(super) fn parse(key: &'a [u8], value: Option<&'a [u8]>) -> Result<Self, Malformed> {
+        let mut key = Reader(key);
+        let (kind, group) = (key.0.try_get_i16()?, key.string()?);
+        match (kind, value.map(Reader)) {
+            (OFFSET_KEY, Some(mut value)) => {
+                let (commit, at) = value.offset_value(key.string()?, key.0.try_get_i32()?)?;
+                Ok(Self::Offset { group, commit, at })
+            }
+            (OFFSET_KEY, None) => {
+                Ok(Self::OffsetRemoved { group, topic: key.string()?, partition: key.0.try_get_i32()? })
+            }
+            (GROUP_KEY, Some(mut value)) => Ok(Self::Membership { group, snapshot: value.snapshot()? }),
+            _ => Err(Malformed),
+        }
+    }
+}
+
+struct Writer(Vec<u8>);
+
+impl Writer {
+    fn new() -> Self {
+        Self(Vec::with_capacity(128))
+    }
+
+    fn offset_key(&mut self, group: &str, topic: &str, partition: i32) {
+        self.0.put_i16(OFFSET_KEY);
+        self.string(Some(group));
+        self.string(Some(topic));
+        self.0.put_i32(partition);
+    }
+
+    fn offset_value(&mut self, commit: &Commit, at: Timestamp) {
+        self.0.put_i16(OFFSET_VALUE);
+        self.0.put_i64(commit.offset.0);
+        self.0.put_i32(LeaderEpoch::to_wire(commit.leader_epoch));
+        self.compact_string(commit.metadata);
+        self.0.put_i64(at.0);
+        self.0.put_slice(&TOPIC_ID_TAG);
+        self.0.put_u128(commit.topic_id.0.as_u128());
+    }
+
+    fn snapshot(&mut self, snapshot: &Snapshot) {
+        self.0.put_i16(GROUP_VALUE);
+        self.string(Some(snapshot.protocol_type));
+        self.0.put_i32(snapshot.generation);
+        self.string(snapshot.protocol);
+        self.string(snapshot.leader);
+        self.0.put_i64(snapshot.at.0);
+        self.0.put_i32(snapshot.members.len() as i32);
+        for member in &snapshot.members {
+            self.string(Some(member.id));
+            self.string(member.instance_id);
+            self.string(Some(member.client_id));
+            self.string(Some(member.client_host));
+            self.0.put_i32(member.rebalance_timeout.as_millis() as i32);
+            self.0.put_i32(member.session_timeout.as_millis() as i32);
+            self.bytes(member.subscription);
+            self.bytes(member.assignment);
+        }
+    }
+
+    fn string(&mut self, string: Option<&str>) {
+        let length = string.map_or(Ok(-1), |string| i16::try_from(string.len()));
+        self.0.put_i16(length.expect("longer strings are refused on the way in"));
+        self.0.put_slice(string.unwrap_or_default().as_bytes());
+    }
+
+    fn compact_string(&mut self, string: &str) {
+        let mut length = string.len() + 1;
+        while length >= 0x80 {
+            self.0.put_u8(length as u8 | 0x80);
+            length >>= 7;
+        }
+        self.0.put_u8(length as u8);
+        self.0.put_slice(string.as_bytes());
+    }
+
+    fn bytes(&mut self, bytes: &[u8]) {
+        self.0.put_i32(bytes.len() as i32);
+        self.0.put_slice(bytes);
+    }
+}
+
+struct Reader<'a>(&'a [u8]);
+
+impl<'a> Reader<'a> {
+    fn offset_value(&mut self, topic: &'a str, partition: i32) -> Result<(Commit<'a>, Timestamp), Malformed> {
+        self.exactly(&OFFSET_VALUE.to_be_bytes())?;
+        let offset = Offset(self.0.try_get_i64()?);
+        let leader_epoch = LeaderEpoch::from_wire(self.0.try_get_i32()?);
+        let metadata = self.compact_string()?;
+        let at = Timestamp(self.0.try_get_i64()?);
+        self.exactly(&TOPIC_ID_TAG)?;
+        let topic_id = TopicId(Uuid::from_u128(self.0.try_get_u128()?));
+        Ok((Commit { topic, topic_id, partition, offset, leader_epoch, metadata }, at))
+    }
+
+    fn snapshot(&mut self) -> Result<Snapshot<'a>, Malformed> {
+        self.exactly(&GROUP_VALUE.to_be_bytes())?;
+        Ok(Snapshot {
+            protocol_type: self.string()?,
+            generation: self.0.try_get_i32()?,
+            protocol: self.nullable_string()?,
+            leader: self.nullable_string()?,
+            at: Timestamp(self.0.try_get_i64()?),
+            members: (0..self.0.try_get_i32()?).map(|_| self.member()).collect::<Result<_, _>>()?,
+        })
+    }
+
+    fn member(&mut self) -> Result<MemberSnapshot<'a>, Malformed> {
+        Ok(MemberSnapshot {
+            id: self.string()?,
+            instance_id: self.nullable_string()?,
+            client_id: self.string()?,
+            client_host: self.string()?,
+            rebalance_timeout: Duration::from_millis(self.0.try_get_u32()?.into()),
+            session_timeout: Duration::from_millis(self.0.try_get_u32()?.into()),
+            subscription: self.bytes()?,
+            assignment: self.bytes()?,
+        })
+    }
+
+    fn string(&mut self) -> Result<&'a str, Malformed> {
+        self.nullable_string()?.ok_or(Malformed)
+    }
+
+    fn nullable_string(&mut self) -> Result<Option<&'a str>, Malformed> {
+        usize::try_from(self.0.try_get_i16()?).ok().map(|length| self.text(length)).transpose()
+    }
+
+    fn compact_string(&mut self) -> Result<&'a str, Malformed> {
+        let mut length = 0_usize;
+        for shift in [0, 7, 14] {
+            let byte = self.0.try_get_u8()?;
+            length |= usize::from(byte & 0x7f) << shift;
+            if byte < 0x80 {
+                return self.text(length.checked_sub(1).ok_or(Malformed)?);
+            }
+        }
+        Err(Malformed)
+    }
+
+    fn text(&mut self, length: usize) -> Result<&'a str, Malformed> {
+        str::from_utf8(self.take(length)?).map_err(|_| Malformed)
+    }
+
+    fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
+        let length = self.0.try_get_u32()?;
+        self.take(length as usize)
+    }
+
+    fn exactly(&mut self, expected: &[u8]) -> Result<(), Malformed> {
+        if self.take(expected.len())? == expected { Ok(()) } else { Err(Malformed) }
+    }
+
+    fn take(&mut self, length: usize) -> Result<&'a [u8], Malformed> {
+        self.0.split_off(..length).ok_or(Malformed)
+    }
+}
+
+impl From<TryGetError> for Malformed {
+    fn from(_: TryGetError) -> Self {
+        Self
+    }
+}

@@ -1,0 +1,96 @@
+//! What members ask of their group and what they are told, free of request versions.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use bytes::Bytes;
+use sortie_protocol::{LeaderEpoch, Offset, TopicId, Uuid};
+
+/// Who a request claims to come from.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Identity<'a> {
+    /// Empty until the group has issued one.
+    pub member_id: &'a str,
+    /// A static member keeps this across restarts, and with it its place in the group (KIP-345).
+    pub instance_id: Option<&'a str>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Join<'a> {
+    pub who: Identity<'a>,
+    pub client_id: &'a str,
+    pub client_host: IpAddr,
+    pub session_timeout: Duration,
+    pub rebalance_timeout: Duration,
+    pub protocol_type: &'a str,
+    /// The favourite first.
+    pub protocols: Vec<Protocol>,
+    /// Random. It becomes part of the member id, if one is issued.
+    pub nonce: Uuid,
+    /// The client can be sent away with a member id, so that its retries do not pile up as members (KIP-394).
+    pub can_fetch_id: bool,
+    /// The client can be told that it leads but need not assign (KIP-814).
+    pub can_skip_assignment: bool,
+}
+
+/// A way of assigning work that a member supports, and what the leader needs to know to use it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Protocol {
+    pub name: String,
+    pub metadata: Bytes,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Admission {
+    Joined(Generation),
+    /// Join again with this member id.
+    IdRequired(String),
+}
+
+/// A generation of the group, as one member sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Generation {
+    pub number: i32,
+    pub protocol_type: String,
+    pub protocol: String,
+    pub leader: String,
+    pub member_id: String,
+    /// Empty except for the leader.
+    pub members: Vec<Subscription>,
+    pub skip_assignment: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Subscription {
+    pub member_id: String,
+    pub instance_id: Option<String>,
+    pub metadata: Bytes,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct SyncUp<'a> {
+    pub who: Identity<'a>,
+    pub generation: i32,
+    pub protocol_type: Option<&'a str>,
+    pub protocol: Option<&'a str>,
+    /// By member id. Only the leader's count.
+    pub assignments: Vec<(&'a str, &'a [u8])>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Assigned {
+    pub protocol_type: String,
+    pub protocol: String,
+    pub assignment: Bytes,
+}
+
+/// One partition's offset.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Commit<'a> {
+    pub topic: &'a str,
+    pub topic_id: TopicId,
+    pub partition: i32,
+    pub offset: Offset,
+    pub leader_epoch: Option<LeaderEpoch>,
+    pub metadata: &'a str,
+}

@@ -1,0 +1,64 @@
+//! Rebuilds a machine from its log, a piece at a time and off the network threads.
+
+use std::ops::ControlFlow;
+
+use sortie_host::{Host, Queue};
+use sortie_protocol::batch::{self, BatchError};
+use sortie_protocol::{ApiError, LeaderEpoch, Offset};
+use sortie_replica::Partition;
+
+use super::{Machine, Malformed};
+
+/// A node may load all of a topic's partitions at once.
+const PIECE_BYTES: usize = 256 << 10;
+
+#[derive(Debug, thiserror::Error)]
+pub(super) enum LoadError {
+    #[error(transparent)]
+    Log(#[from] ApiError),
+    #[error(transparent)]
+    Batch(#[from] BatchError),
+    #[error("the batch at offset {0} does not match its CRC")]
+    Crc(Offset),
+    #[error("at offset {0}, {1}")]
+    Record(Offset, Malformed),
+}
+
+/// Reads to the end of the log and not just to the high watermark, which may lag what the last leader acknowledged,
+/// and then waits for all of it to commit (T8). Returns the end.
+pub(super) async fn load<M: Machine>(
+    host: &Host,
+    partition: &Partition,
+    epoch: LeaderEpoch,
+    mut machine: M,
+) -> Result<(M, Offset), LoadError> {
+    let bounds = partition.bounds(Some(epoch))?;
+    let mut next = bounds.start;
+    while next < bounds.end {
+        let piece = partition.read_batches(epoch, next, PIECE_BYTES).await?;
+        let replaying = host.blocking(Queue::Compute, move |_| replay(&mut machine, &piece).map(|end| (machine, end)));
+        (machine, next) = replaying.await?;
+    }
+    partition.committed(epoch, bounds.end).await?;
+    Ok((machine, bounds.end))
+}
+
+/// Returns the offset after the last batch.
+fn replay(machine: &mut impl Machine, batches: &[u8]) -> Result<Offset, LoadError> {
+    let mut end = None;
+    for batch in batch::split(batches) {
+        let (header, bytes) = batch?;
+        if !batch::crc_matches(bytes) {
+            return Err(LoadError::Crc(header.base_offset));
+        }
+        let mut outcome = Ok(());
+        batch::for_each_record(bytes, |record| {
+            let replayed = machine.replay(record.key.unwrap_or_default(), record.value);
+            outcome = replayed.map_err(|cause| LoadError::Record(record.offset, cause));
+            if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+        })?;
+        outcome?;
+        end = Some(header.end_offset());
+    }
+    end.ok_or(BatchError::Truncated.into())
+}

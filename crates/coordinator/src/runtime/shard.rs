@@ -1,0 +1,209 @@
+//! One partition's machine, for one leader epoch.
+//!
+//! Requests decide under the lock, on their own tasks. The shard's task loads the machine and then sleeps until there
+//! are records to append or a deadline has come.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use sortie_config::Settings;
+use sortie_host::{Host, Instant};
+use sortie_protocol::batch::{Builder, Checked};
+use sortie_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, Timestamp};
+use sortie_replica::{Acks, Partition, Replicas};
+use tokio::sync::{Notify, watch};
+
+use super::load::{LoadError, load};
+use super::{MAX_DECISION_BYTES, Machine, Step};
+
+/// Most loads take milliseconds, which is less than a client's back-off.
+const LOAD_PATIENCE: Duration = Duration::from_secs(1);
+/// Kafka's `offsets.commit.timeout.ms`.
+const COMMIT_PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_DELAY: Duration = Duration::from_millis(100);
+const DAMAGE_RETRY_DELAY: Duration = Duration::from_secs(30);
+
+pub(crate) struct Shard<M> {
+    host: Host,
+    replicas: Replicas,
+    id: PartitionId,
+    partition: Arc<Partition>,
+    epoch: LeaderEpoch,
+    state: Mutex<State<M>>,
+    loading: watch::Sender<bool>,
+    work: Notify,
+}
+
+enum State<M> {
+    Loading,
+    Active(Active<M>),
+    Unloaded,
+}
+
+struct Active<M> {
+    machine: M,
+    unwritten: Vec<Builder>,
+    /// Where the log will end once `unwritten` is appended. Nothing else writes to it.
+    end: Offset,
+}
+
+impl<M: Machine> Shard<M> {
+    pub(super) fn new(host: Host, replicas: Replicas, id: PartitionId, epoch: LeaderEpoch) -> Option<Self> {
+        let partition = replicas.partition(id)?;
+        let (state, loading) = (Mutex::new(State::Loading), watch::Sender::new(true));
+        Some(Self { host, replicas, id, partition, epoch, state, loading, work: Notify::new() })
+    }
+
+    pub(super) fn epoch(&self) -> LeaderEpoch {
+        self.epoch
+    }
+
+    pub(super) async fn ready(&self) -> Result<(), ErrorCode> {
+        if *self.loading.borrow() {
+            let mut loading = self.loading.subscribe();
+            let loaded = self.host.timeout(LOAD_PATIENCE, loading.wait_for(|loading| !loading)).await.is_ok();
+            if !loaded {
+                return Err(ErrorCode::CoordinatorLoadInProgress);
+            }
+        }
+        // A leader that is cut off resigns before its metadata says so.
+        self.partition.bounds(Some(self.epoch)).map(drop).map_err(for_client)
+    }
+
+    /// Lets `decision` read and change the machine. What it learns is for clients only after [`Self::committed`].
+    pub(crate) fn decide<T>(
+        &self,
+        decision: impl FnOnce(&mut M, &mut Step) -> Result<T, ErrorCode>,
+    ) -> Result<T, ErrorCode> {
+        self.with_active(|active| {
+            let deadline = active.machine.next_deadline();
+            let mut step = Step::new(self.host.now(), Timestamp(self.host.wall_ms()), &mut active.unwritten);
+            let outcome = decision(&mut active.machine, &mut step);
+            let written = step.written();
+            active.end = active.end + written;
+            if written > 0 || active.machine.next_deadline() != deadline {
+                self.work.notify_one();
+            }
+            outcome
+        })?
+    }
+
+    /// Waits until all that has been decided so far is committed.
+    pub(crate) async fn committed(&self) -> Result<(), ErrorCode> {
+        let end = self.with_active(|active| active.end)?;
+        match self.host.timeout(COMMIT_PATIENCE, self.partition.committed(self.epoch, end)).await {
+            Ok(outcome) => outcome.map_err(for_client),
+            Err(_) => Err(ErrorCode::CoordinatorNotAvailable),
+        }
+    }
+
+    /// Fails if a record could not commit soon. Refusing it keeps the backlog bounded, and reads from waiting on it.
+    pub(crate) fn writable(&self) -> Result<(), ErrorCode> {
+        let backlog: usize = self.with_active(|active| active.unwritten.iter().map(Builder::size).sum())?;
+        let image = self.replicas.image();
+        let replicated = (image.topic(self.id.topic).zip(image.partition(self.id)))
+            .is_some_and(|(topic, partition)| partition.isr.len() >= topic.min_insync_of(partition));
+        if replicated && backlog < MAX_DECISION_BYTES { Ok(()) } else { Err(ErrorCode::CoordinatorNotAvailable) }
+    }
+
+    /// Succeeds only if no other node had taken over when it was called (R14).
+    pub(crate) async fn confirm_leadership(&self) -> Result<(), ErrorCode> {
+        self.partition.confirm_leadership(self.epoch).await.map_err(for_client)
+    }
+
+    pub(super) fn forget_deleted_topics(&self) {
+        // A shard that is still loading does this when it has finished.
+        _ = self.decide(|machine, step| {
+            let image = self.replicas.image();
+            machine.forget_deleted_topics(&|topic| image.topic(topic).is_some(), step);
+            Ok(())
+        });
+    }
+
+    /// Drops the machine, and with it the replies that it owes.
+    pub(super) fn unload(&self) {
+        *self.state.lock() = State::Unloaded;
+        self.loading.send_replace(false);
+    }
+
+    fn with_active<T>(&self, work: impl FnOnce(&mut Active<M>) -> T) -> Result<T, ErrorCode> {
+        match &mut *self.state.lock() {
+            State::Loading => Err(ErrorCode::CoordinatorLoadInProgress),
+            State::Active(active) => Ok(work(active)),
+            State::Unloaded => Err(ErrorCode::NotCoordinator),
+        }
+    }
+
+    pub(super) async fn run(self: Arc<Self>, settings: Arc<Settings>) {
+        let (machine, mut end) = self.load(settings).await;
+        self.activate(machine, end);
+        while let Ok((batches, deadline)) = self.take_work() {
+            for batch in batches {
+                end = self.append(batch.finish(), end).await;
+            }
+            match deadline {
+                Some(deadline) => _ = self.host.timeout_at(deadline, self.work.notified()).await,
+                None => self.work.notified().await,
+            }
+        }
+    }
+
+    async fn load(&self, settings: Arc<Settings>) -> (M, Offset) {
+        loop {
+            let delay = match load(&self.host, &self.partition, self.epoch, M::new(settings.clone())).await {
+                Ok(loaded) => return loaded,
+                Err(LoadError::Log(_)) => RETRY_DELAY,
+                Err(error) => {
+                    tracing::error!("cannot load partition {} of {}: {error}", self.id.index, M::TOPIC);
+                    DAMAGE_RETRY_DELAY
+                }
+            };
+            self.host.sleep(delay).await;
+        }
+    }
+
+    fn activate(&self, mut machine: M, end: Offset) {
+        let mut unwritten = Vec::new();
+        let mut step = Step::new(self.host.now(), Timestamp(self.host.wall_ms()), &mut unwritten);
+        machine.resume(&mut step);
+        let end = end + step.written();
+        if let state @ State::Loading = &mut *self.state.lock() {
+            *state = State::Active(Active { machine, unwritten, end });
+        }
+        self.forget_deleted_topics();
+        self.loading.send_replace(false);
+    }
+
+    /// Acts on the deadlines that have come. Returns what is to be appended, and the next deadline.
+    fn take_work(&self) -> Result<(Vec<Builder>, Option<Instant>), ErrorCode> {
+        self.decide(|machine, step| {
+            machine.expire(step);
+            Ok(())
+        })?;
+        self.with_active(|active| (std::mem::take(&mut active.unwritten), active.machine.next_deadline()))
+    }
+
+    /// Keeps trying for as long as the epoch lasts, since the machine already counts on these records.
+    async fn append(&self, batch: Checked, at: Offset) -> Offset {
+        loop {
+            self.replicas.room().await;
+            // Those who wait do so for the high watermark, which stands still while the ISR is too small.
+            if let Ok(appended) = self.partition.append(&batch, Acks::Leader, Some(self.epoch)) {
+                assert_eq!(appended.base, at, "only its coordinator writes to an internal topic");
+                return appended.end;
+            }
+            self.host.sleep(RETRY_DELAY).await;
+        }
+    }
+}
+
+/// Clients of a coordinator do not understand the errors of a log.
+fn for_client(error: ApiError) -> ErrorCode {
+    match error.code() {
+        ErrorCode::NotLeaderOrFollower | ErrorCode::FencedLeaderEpoch | ErrorCode::KafkaStorageError => {
+            ErrorCode::NotCoordinator
+        }
+        _ => ErrorCode::CoordinatorNotAvailable,
+    }
+}
