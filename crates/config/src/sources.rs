@@ -23,10 +23,14 @@ pub struct Sources {
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 pub enum SettingError {
-    #[error("{} is not a setting; {}", quoted(name), nearest.map_or("`sortie serve --help` lists them".into(), |near| format!("did you mean {near}?")))]
+    #[error("{} is not a setting; {}", quoted(name), suggestion(*nearest))]
     Unknown { name: String, nearest: Option<&'static str> },
     #[error("{0}")]
     Invalid(String),
+}
+
+fn suggestion(nearest: Option<&str>) -> String {
+    nearest.map_or("`sortie serve --help` lists them".into(), |near| format!("did you mean {near}?"))
 }
 
 impl Sources {

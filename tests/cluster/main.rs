@@ -1,0 +1,11 @@
+//! Real `sortie` processes on loopback, driven by librdkafka and by other languages' clients.
+#![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "tests are not on the server's path")]
+
+mod bad_input;
+mod clients;
+mod failures;
+mod groups;
+mod harness;
+mod lifecycle;
+mod refusals;
+mod timestamps;
