@@ -15,6 +15,7 @@ use crate::{
 /// Lower ids are left for logs imported from Kafka.
 const FIRST_PRODUCER_ID: ProducerId = ProducerId(1 << 48);
 pub(crate) const REMEMBERED_DELETIONS: usize = 1024;
+const REMEMBERED_DELETED_IDS: usize = 10_000;
 
 /// The cluster's metadata at one version. A clone shares all that a later record does not change.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -33,6 +34,8 @@ pub struct Image {
     deleted: Arc<VecDeque<(Arc<str>, ProducerId)>>,
     /// The same for the last name that fell out of `deleted`. Any name may have been that one.
     deleted_earlier: ProducerId,
+    /// Oldest first.
+    deleted_ids: Arc<VecDeque<TopicId>>,
 }
 
 impl Image {
@@ -88,6 +91,11 @@ impl Image {
     pub fn topic_named_like(&self, name: &str) -> Option<&Topic> {
         let folded = fold(name);
         self.topic_named(&folded).or_else(|| self.topic(*self.by_folded_name.get(folded.as_str())?))
+    }
+
+    /// Whether the topic is among those deleted lately. Of any other unknown id, nothing can be said (C3).
+    pub fn was_deleted(&self, id: TopicId) -> bool {
+        self.deleted_ids.iter().rev().any(|&deleted| deleted == id)
     }
 
     pub fn partition(&self, id: PartitionId) -> Option<&Partition> {
@@ -194,6 +202,11 @@ impl Image {
         self.by_name.remove(topic.name.as_str());
         self.by_folded_name.remove(fold(&topic.name).as_str());
         self.partition_count -= topic.partitions.len();
+        let ids = Arc::make_mut(&mut self.deleted_ids);
+        ids.push_back(id);
+        if ids.len() > REMEMBERED_DELETED_IDS {
+            ids.pop_front();
+        }
         let deleted = Arc::make_mut(&mut self.deleted);
         deleted.push_back((topic.name.as_str().into(), self.next_producer_id));
         if deleted.len() > REMEMBERED_DELETIONS

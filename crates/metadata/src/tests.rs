@@ -101,6 +101,7 @@ fn an_image_survives_encoding() {
     }
     let decoded: Image = postcard::from_bytes(&postcard::to_stdvec(&image).unwrap()).unwrap();
     assert_eq!(decoded, image);
+    assert_eq!([1, 2, 3].map(|number| decoded.was_deleted(id(number))), [false, true, false]);
     assert_eq!(decoded.changed_since(&image), []);
 }
 
