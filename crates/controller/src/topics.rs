@@ -1,0 +1,243 @@
+//! Creating and deleting topics, with Kafka's checks and error codes.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use sortie_metadata::{BrokerIds, OFFSETS_TOPIC, Partition, Record, Topic};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionEpoch, TopicId, Uuid};
+
+use crate::Decision;
+use crate::elections::set_isr;
+use crate::placement::Load;
+
+const MAX_TOPIC_PARTITIONS: usize = 10_000;
+pub(crate) const MAX_CLUSTER_PARTITIONS: usize = 200_000;
+const MAX_NAME_BYTES: usize = 249;
+const MAX_OVERRIDE_BYTES: usize = 4096;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewTopic {
+    pub name: String,
+    /// `None` for the default, as for `factor`.
+    pub partitions: Option<i32>,
+    pub factor: Option<i16>,
+    /// Each partition's index and replicas, instead of the two above.
+    pub assignments: Vec<(i32, Vec<BrokerId>)>,
+    pub overrides: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct CreatedTopic {
+    /// `None` if the request was only validated.
+    pub id: Option<TopicId>,
+    pub partitions: i32,
+    /// The replicas that each partition has for now.
+    pub factor: i16,
+    pub min_insync: i16,
+}
+
+impl NewTopic {
+    /// A topic with every default.
+    pub fn named(name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..Self::default() }
+    }
+
+    /// The topic that holds the groups' offsets. Its partition count was fixed at founding.
+    pub fn offsets() -> Self {
+        let overrides = [
+            ("cleanup.policy", "compact"),
+            ("compression.type", "producer"),
+            ("flush.messages", "1"),
+            ("segment.bytes", "104857600"),
+            ("unclean.leader.election.enable", "false"),
+        ];
+        let overrides = overrides.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
+        Self { overrides, ..Self::named(OFFSETS_TOPIC) }
+    }
+
+    /// What can be refused without asking the controller.
+    pub fn check(&self) -> Result<(), ApiError> {
+        check_name(&self.name)?;
+        if !self.assignments.is_empty() && (self.partitions.is_some() || self.factor.is_some()) {
+            let message = "with a replica assignment, the partition count and the replication factor must both be -1";
+            return Err(ApiError::new(ErrorCode::InvalidRequest, message));
+        }
+        if self.factor.is_some_and(|factor| factor < 1) {
+            let message = "the replication factor must be at least 1, or -1 for the default";
+            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
+        }
+        if self.partitions.is_some_and(|count| count < 1) {
+            let message = "the number of partitions must be at least 1, or -1 for the default";
+            return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
+        }
+        if self.partitions.map_or(self.assignments.len(), |count| count as usize) > MAX_TOPIC_PARTITIONS {
+            let message = format!("a topic may have at most {MAX_TOPIC_PARTITIONS} partitions");
+            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
+        }
+        if self.overrides.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_OVERRIDE_BYTES {
+            let message = format!("a topic's configs may take at most {MAX_OVERRIDE_BYTES} bytes");
+            return Err(ApiError::new(ErrorCode::InvalidConfig, message));
+        }
+        Ok(())
+    }
+}
+
+fn check_name(name: &str) -> Result<(), ApiError> {
+    let problem = match name {
+        "" => "a topic's name cannot be empty".to_owned(),
+        "." | ".." => format!("a topic cannot be named '{name}'"),
+        _ if name.len() > MAX_NAME_BYTES => format!("a topic's name may have at most {MAX_NAME_BYTES} characters"),
+        _ if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) => {
+            format!("'{name}' is not a valid topic name: use only ASCII letters, digits, '.', '_' and '-'")
+        }
+        "__cluster_metadata" => return Err(reserved(name)),
+        _ => return Ok(()),
+    };
+    Err(ApiError::new(ErrorCode::InvalidTopicException, problem))
+}
+
+fn reserved(name: &str) -> ApiError {
+    ApiError::new(ErrorCode::InvalidRequest, format!("'{name}' is an internal topic, which only the cluster manages"))
+}
+
+impl Decision<'_> {
+    /// `token` is random, and the same when a request is sent again because its answer was lost.
+    pub fn create_topic(&mut self, new: &NewTopic, token: u128, validate_only: bool) -> Result<CreatedTopic, ApiError> {
+        new.check()?;
+        // Half of the id recognises a repeated request. The other half differs even if a late copy of the request
+        // arrives after the topic has been deleted, so an id never comes back (C4).
+        let id = TopicId(Uuid::from_u128((token ^ u128::from(self.image.version())) | 1 << 64));
+        match self.image.topic_named_like(&new.name) {
+            Some(topic) if topic.name != new.name => {
+                let message =
+                    format!("'{}' collides with the topic '{}': '.' and '_' count as the same", new.name, topic.name);
+                return Err(ApiError::new(ErrorCode::InvalidTopicException, message));
+            }
+            Some(topic) if topic.id.0.as_u64_pair().0 == id.0.as_u64_pair().0 => return Ok(summary(topic)),
+            Some(_) => {
+                let message = format!("Topic '{}' already exists.", new.name);
+                return Err(ApiError::new(ErrorCode::TopicAlreadyExists, message));
+            }
+            None if new.name.replace('.', "_") == OFFSETS_TOPIC && *new != NewTopic::offsets() => {
+                return Err(reserved(OFFSETS_TOPIC));
+            }
+            None => {}
+        }
+        let config = self.settings.topic_defaults.with(&new.overrides)?;
+        let placed_by_hand = !new.assignments.is_empty();
+        let placed = if placed_by_hand { self.check_assignments(new)? } else { self.place(new)? };
+        let factor = placed[0].len() as i16;
+        let default_factor = if placed_by_hand { factor } else { self.settings.default_replication_factor };
+        let mut topic = Topic {
+            id,
+            name: new.name.clone(),
+            replication_factor: new.factor.unwrap_or(default_factor),
+            placed_by_hand,
+            overrides: new.overrides.clone(),
+            min_insync: config.min_insync_replicas.unwrap_or(if factor >= 3 { 2 } else { 1 }),
+            syncs: config.syncs(),
+            ever_unsynced: !config.syncs(),
+            inherited_producers: self.image.producers_inherited_by(&new.name),
+            partitions: std::iter::empty().collect(),
+        };
+        topic.partitions = placed.into_iter().map(|replicas| self.new_partition(&topic, replicas)).collect();
+        let created = summary(&topic);
+        if validate_only || placed_by_hand {
+            self.load = None;
+        }
+        if validate_only {
+            return Ok(CreatedTopic { id: None, ..created });
+        }
+        self.record(Record::CreateTopic(topic));
+        Ok(created)
+    }
+
+    pub fn delete_topic(&mut self, id: TopicId) -> Result<(), ApiError> {
+        match self.image.topic(id) {
+            None => return Err(ApiError::new(ErrorCode::UnknownTopicId, "there is no topic with this id")),
+            Some(topic) if topic.is_internal() => return Err(reserved(&topic.name)),
+            Some(_) => self.record(Record::DeleteTopic(id)),
+        }
+        self.load = None;
+        Ok(())
+    }
+
+    fn place(&mut self, new: &NewTopic) -> Result<Vec<BrokerIds>, ApiError> {
+        let nodes = self.image.brokers().count();
+        let factor = new.factor.map_or(nodes.min(self.settings.default_replication_factor as usize), |n| n as usize);
+        if factor > nodes {
+            let message = format!("a replication factor of {factor} needs as many nodes, and the cluster has {nodes}");
+            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
+        }
+        if !self.image.brokers().any(|broker| broker.is_active()) {
+            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, "no node is up to hold the topic"));
+        }
+        let partitions = match new.name.as_str() {
+            OFFSETS_TOPIC => self.image.offsets_topic_partitions(),
+            _ => new.partitions.unwrap_or(self.settings.num_partitions),
+        };
+        self.check_room(partitions as usize)?;
+        Ok(self.load.get_or_insert_with(|| Load::of(&self.image)).place(&self.image, partitions as usize, factor))
+    }
+
+    fn check_assignments(&self, new: &NewTopic) -> Result<Vec<BrokerIds>, ApiError> {
+        self.check_room(new.assignments.len())?;
+        let mut assignments: Vec<_> = new.assignments.iter().collect();
+        assignments.sort_by_key(|(index, _)| index);
+        let factor = assignments[0].1.len();
+        let check = |(expected, (index, replicas)): (i32, &(i32, Vec<BrokerId>))| {
+            let problem = if *index != expected {
+                "is out of sequence: partitions are numbered from 0, once each and without gaps".to_owned()
+            } else if replicas.is_empty() {
+                "has no replicas".to_owned()
+            } else if let Some(unknown) = replicas.iter().find(|&&replica| self.image.broker(replica).is_none()) {
+                format!("names node {unknown}, which is not in the cluster")
+            } else if (1..replicas.len()).any(|at| replicas[..at].contains(&replicas[at])) {
+                "names a node twice".to_owned()
+            } else if replicas.len() != factor {
+                format!("has {} replicas, while partition 0 has {factor}", replicas.len())
+            } else if !replicas.iter().any(|&replica| self.image.is_active(replica)) {
+                "names only nodes that are down".to_owned()
+            } else {
+                return Ok(BrokerIds::from_slice(replicas));
+            };
+            Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, format!("partition {index} {problem}")))
+        };
+        (0..).zip(assignments).map(check).collect()
+    }
+
+    fn check_room(&self, partitions: usize) -> Result<(), ApiError> {
+        let held = self.image.partition_count();
+        if held + partitions > MAX_CLUSTER_PARTITIONS {
+            let message =
+                format!("a cluster may have at most {MAX_CLUSTER_PARTITIONS} partitions, and this has {held}");
+            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
+        }
+        Ok(())
+    }
+
+    /// Every replica holds all of an empty log, so those that are down start as if they had just left the ISR.
+    fn new_partition(&self, topic: &Topic, replicas: BrokerIds) -> Partition {
+        let active: BrokerIds = replicas.iter().copied().filter(|&replica| self.image.is_active(replica)).collect();
+        let mut partition = Partition {
+            isr: replicas.clone(),
+            replicas,
+            elr: BrokerIds::new(),
+            unverified: BrokerIds::new(),
+            leader: active.first().copied(),
+            leader_epoch: LeaderEpoch(0),
+            epoch: PartitionEpoch(0),
+        };
+        set_isr(topic, &mut partition, active);
+        partition
+    }
+}
+
+fn summary(topic: &Topic) -> CreatedTopic {
+    CreatedTopic {
+        id: Some(topic.id),
+        partitions: topic.partitions.len() as i32,
+        factor: topic.partitions[0].replicas.len() as i16,
+        min_insync: topic.min_insync,
+    }
+}
