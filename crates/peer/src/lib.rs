@@ -1,1 +1,10 @@
-//! Authenticated connections between nodes.
+//! Connections between nodes: a handshake that proves the cluster's secret and names a service, then requests and
+//! replies. This crate does not know what the messages mean.
+
+mod channel;
+mod handshake;
+#[cfg(test)]
+mod tests;
+
+pub use channel::Channel;
+pub use handshake::{Credentials, HandshakeError, Introduction, Service};
