@@ -1,1 +1,267 @@
-//! The Raft quorum, founding and joining, and liveness.
+//! A node's membership of its cluster: the Raft log of metadata, founding and joining, and liveness. It drives the
+//! decisions of `sortie-controller`, and knows nothing of client requests.
+//!
+//! Everything here runs on a thread and on connections of its own, so that data traffic cannot cause an election.
+
+mod addresses;
+mod commands;
+mod controller;
+mod error;
+mod heartbeats;
+mod identity;
+mod join;
+mod messages;
+mod peers;
+mod raft;
+mod server;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+use std::io;
+use std::net::SocketAddr;
+use std::ops::Range;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+pub use error::StartError;
+use parking_lot::Mutex;
+use sortie_config::Settings;
+use sortie_controller::Verdict;
+pub use sortie_controller::{CreatedTopic, IsrChange, IsrOutcome, NewTopic};
+use sortie_host::{Host, Instant, Listener, Stream, Task};
+use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
+use sortie_peer::{Introduction, Service};
+use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId};
+use tokio::sync::{Semaphore, mpsc, watch};
+
+use crate::controller::Controller;
+use crate::identity::Identity;
+use crate::messages::Command;
+use crate::peers::Peers;
+use crate::raft::{Raft, Storage};
+
+/// The pause before trying again what may succeed at any moment.
+const RETRY: Duration = Duration::from_millis(20);
+const MAX_COMMAND_CONNECTIONS: usize = 32;
+const UNCLAIMED_REPLICATION_STREAMS: usize = 256;
+
+/// The node's replicas, as far as elections need to know them. Called on the controller's thread, so it must not block.
+pub trait LocalLogs: Send + Sync {
+    /// The leader epoch of the log's last batch, and its end.
+    fn end(&self, partition: PartitionId) -> (Option<LeaderEpoch>, Offset);
+    /// There is no replica on this disk.
+    fn is_empty(&self) -> bool;
+}
+
+pub struct Startup {
+    pub peer_listener: Listener,
+    /// As bound.
+    pub client_address: SocketAddr,
+    pub last_stop: LastStop,
+    pub logs: Arc<dyn LocalLogs>,
+}
+
+/// This process's registration.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Me {
+    pub id: BrokerId,
+    pub epoch: BrokerEpoch,
+}
+
+/// Cheap to clone.
+#[derive(Clone)]
+pub struct Cluster {
+    node: Arc<Node>,
+    tasks: Arc<Mutex<Vec<Task>>>,
+    replication: Arc<tokio::sync::Mutex<mpsc::Receiver<Stream>>>,
+    producer_ids: Arc<tokio::sync::Mutex<Range<ProducerId>>>,
+}
+
+/// What the tasks share.
+struct Node {
+    host: Host,
+    settings: Arc<Settings>,
+    disk: DiskId,
+    process: ProcessId,
+    founding: OnceLock<Founding>,
+    logs: Arc<dyn LocalLogs>,
+    peers: Arc<Peers>,
+    raft: Raft,
+    images: watch::Receiver<Arc<Image>>,
+    controller: Controller,
+    command_connections: Semaphore,
+    joined: watch::Sender<Option<Result<Me, StartError>>>,
+    last_contact: Mutex<Instant>,
+    stopping: Mutex<bool>,
+}
+
+impl Cluster {
+    /// The caller has locked the disk. Returns without waiting for any other node.
+    pub async fn start(host: &Host, settings: Arc<Settings>, startup: Startup) -> Result<Self, StartError> {
+        let Startup { peer_listener, client_address, last_stop, logs } = startup;
+        let host = host.dedicated("controller");
+        let (Identity { disk, founding }, storage) = open(&host, &*logs).await?;
+        let (process, images) = (ProcessId(host.random()), storage.images());
+        let me = Introduction { cluster: founding.as_ref().map(|f| f.cluster), disk, process, address: None };
+        let peers = Arc::new(Peers::new(&host, &settings, me, images.clone()));
+        let (controller, inbox) = Controller::new();
+        let node = Arc::new(Node {
+            raft: Raft::start(&host, &settings, storage, peers.clone()).await?,
+            host: host.clone(),
+            settings,
+            disk,
+            process,
+            founding: founding.map_or_else(OnceLock::new, OnceLock::from),
+            logs,
+            peers,
+            images,
+            controller,
+            command_connections: Semaphore::new(MAX_COMMAND_CONNECTIONS),
+            joined: watch::Sender::new(None),
+            last_contact: Mutex::new(host.now()),
+            stopping: Mutex::new(false),
+        });
+        let arrival = join::Arrival { peer_address: peer_listener.local_address(), client_address, last_stop };
+        let (accepted, replication) = mpsc::channel(UNCLAIMED_REPLICATION_STREAMS);
+        let tasks = vec![
+            host.spawn(server::run(node.clone(), peer_listener, accepted)),
+            host.spawn(controller::run(node.clone(), inbox)),
+            host.spawn(heartbeats::run(node.clone())),
+            host.spawn(join::run(node.clone(), arrival)),
+            host.spawn(halt_if_raft_fails(node.clone())),
+        ];
+        let (tasks, replication) = (Arc::new(Mutex::new(tasks)), Arc::new(replication.into()));
+        Ok(Self { node, tasks, replication, producer_ids: Arc::default() })
+    }
+
+    /// Resolves when the image shows this process as registered and active, and so is caught up (C3). An error cannot
+    /// be waited out.
+    pub async fn joined(&self) -> Result<Me, StartError> {
+        let mut joined = self.node.joined.subscribe();
+        joined
+            .wait_for(Option::is_some)
+            .await
+            .ok()
+            .and_then(|joined| joined.clone())
+            .unwrap_or(Err(StartError::Stopped))
+    }
+
+    /// The images only move forward.
+    pub fn images(&self) -> watch::Receiver<Arc<Image>> {
+        self.node.images.clone()
+    }
+
+    pub fn controller(&self) -> Option<BrokerId> {
+        let leader = self.node.raft.term()?.leader();
+        self.node.image().broker_with_disk(leader).map(|broker| broker.id)
+    }
+
+    /// When a controller with a majority last answered our heartbeat.
+    pub fn last_contact(&self) -> Instant {
+        *self.node.last_contact.lock()
+    }
+
+    /// An authenticated stream on the caller's thread, with nothing read beyond the handshake.
+    pub async fn dial_replication(&self, to: BrokerId) -> io::Result<Stream> {
+        let disk = self.node.image().broker(to).map(|broker| broker.disk).ok_or(io::ErrorKind::NotFound)?;
+        self.node.peers.dial(disk, Service::Replication).await
+    }
+
+    /// The other end of [`Cluster::dial_replication`]. Safe to cancel.
+    pub async fn accept_replication(&self) -> Stream {
+        let mut accepted = self.replication.lock().await;
+        while let Some(stream) = accepted.recv().await {
+            if let Ok(stream) = stream.adopt() {
+                return stream;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// Has other nodes take over whatever they can, the controller's work included. Every wait is bounded.
+    pub async fn hand_over(&self) {
+        let node = &self.node;
+        *node.stopping.lock() = true;
+        let Some(Ok(me)) = node.joined.borrow().clone() else { return };
+        let steps = async {
+            if node.image().brokers().any(|broker| broker.id != me.id && broker.is_active()) {
+                _ = node.command::<()>(Command::ShutDown(me.id, me.epoch), node.usual_deadline()).await;
+            }
+            let (image, voters) = (node.image(), node.raft.quorum().voters);
+            let mut heirs = image.brokers().filter(|broker| broker.is_active() && voters.contains(&broker.disk));
+            if let Some(heir) = heirs.find(|broker| node.verdict(broker) == Verdict::Alive)
+                && node.raft.is_leader()
+            {
+                node.raft.transfer_leadership(heir.disk).await;
+                // The heir may need this node's vote.
+                while node.raft.term().is_none_or(|term| term.leader() == node.disk) {
+                    node.raft.term_differs_from(node.raft.term()).await;
+                }
+            }
+        };
+        // When all nodes are stopped at once, the last ones have nobody left to ask.
+        let hopeless = async {
+            while !node.quorum_is_gone() {
+                node.host.sleep(RETRY).await;
+            }
+        };
+        let either = async {
+            tokio::select! {
+                biased;
+                () = hopeless => {}
+                () = steps => {}
+            }
+        };
+        _ = node.host.timeout_at(node.usual_deadline(), either).await;
+    }
+
+    /// Closes the peer port, and leaves the metadata log.
+    pub async fn stop(&self) {
+        self.tasks.lock().clear();
+        self.node.joined.send_modify(|joined| _ = joined.get_or_insert(Err(StartError::Stopped)));
+        self.node.raft.stop().await;
+        self.node.peers.close_idle();
+    }
+}
+
+impl Node {
+    fn image(&self) -> Arc<Image> {
+        self.images.borrow().clone()
+    }
+
+    fn has_joined(&self) -> bool {
+        matches!(*self.joined.borrow(), Some(Ok(_)))
+    }
+
+    fn had_contact(&self, at: Instant) {
+        let mut last = self.last_contact.lock();
+        *last = at.max(*last);
+    }
+}
+
+/// How long a healthy node may take to answer.
+fn patience(settings: &Settings) -> Duration {
+    8 * settings.broker_heartbeat_interval
+}
+
+/// The log is made before the identity, so either without the other's traces shows that a file was lost.
+async fn open(host: &Host, logs: &dyn LocalLogs) -> Result<(Identity, Storage), StartError> {
+    let identity = Identity::load(host).await?;
+    let storage = Storage::open(host, identity.is_none()).await?;
+    let identity = match identity {
+        Some(identity) => identity,
+        None if storage.is_empty() && logs.is_empty() => {
+            let identity = Identity { disk: DiskId(u128::from_le_bytes(host.random_bytes())), founding: None };
+            identity.save(host).await?;
+            identity
+        }
+        None => return Err(StartError::Damaged("the data directory holds data, but no identity file".to_owned())),
+    };
+    Ok((identity, storage))
+}
+
+async fn halt_if_raft_fails(node: Arc<Node>) {
+    let cause = node.raft.failure().await;
+    node.host.halt(format!("the metadata log failed: {cause}")).await
+}

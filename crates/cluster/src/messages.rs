@@ -1,0 +1,80 @@
+//! What nodes ask of each other, apart from replicating partitions.
+
+use serde::{Deserialize, Serialize};
+use sortie_controller::{IsrChange, LogEnd, NewTopic, Registration};
+use sortie_metadata::{DiskId, Founding, ProcessId};
+use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, TopicId};
+
+use crate::raft;
+
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Request {
+    Heartbeat,
+    Raft(raft::Request),
+    /// Asks the controller to send us the log.
+    Admit,
+    Command(Command),
+    LogEnds(Vec<PartitionId>),
+}
+
+/// In the order of the requests. Untagged, because the caller knows which to expect.
+#[derive(Serialize)]
+#[serde(untagged)]
+pub(crate) enum Reply {
+    Heartbeat(Pulse),
+    Raft(raft::Reply),
+    Admit(()),
+    /// `None` from a node that is not the controller, or stopped being it before it knew the outcome.
+    Command(Option<Decided>),
+    LogEnds(LogEnds),
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Pulse {
+    pub(crate) process: ProcessId,
+    pub(crate) stopping: bool,
+    pub(crate) is_controller: bool,
+    /// It is the controller, and a majority has lately said so.
+    pub(crate) has_majority: bool,
+}
+
+/// Work for the controller. Each may arrive twice, or late.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) enum Command {
+    /// Does nothing, but its answer has the committed version.
+    Barrier,
+    Register(Registration),
+    ShutDown(BrokerId, BrokerEpoch),
+    /// Each topic comes with a random token.
+    CreateTopics {
+        topics: Vec<(NewTopic, u128)>,
+        validate_only: bool,
+    },
+    DeleteTopics(Vec<TopicId>),
+    ChangeIsr(Vec<IsrChange>),
+    IssueProducerIds,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Decided {
+    /// An image of this version shows the outcome.
+    pub(crate) version: u64,
+    /// Encoded, since its type depends on the command.
+    pub(crate) outcome: Vec<u8>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct LogEnds {
+    pub(crate) process: ProcessId,
+    pub(crate) ends: Vec<LogEnd>,
+}
+
+/// The one reply of the discovery service.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Status {
+    pub(crate) founding: Option<Founding>,
+    /// Its `--peers`, sorted.
+    pub(crate) peers: Vec<String>,
+    /// The controller's disk and address.
+    pub(crate) controller: Option<(DiskId, String)>,
+}

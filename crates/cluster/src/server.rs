@@ -1,0 +1,105 @@
+//! The peer port: shakes hands, and hands each connection to its service.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use sortie_controller::LogEnd;
+use sortie_host::{Listener, Stream, Task};
+use sortie_metadata::DiskId;
+use sortie_peer::{Channel, Service};
+use sortie_protocol::PartitionId;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tracing::debug;
+
+use crate::Node;
+use crate::messages::{LogEnds, Pulse, Reply, Request, Status};
+
+/// Connections beyond this many that have yet to prove the secret are closed at once.
+const MAX_HANDSHAKES: usize = 256;
+
+pub(crate) async fn run(node: Arc<Node>, mut listener: Listener, replication: mpsc::Sender<Stream>) {
+    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    let mut connections: Vec<Task> = Vec::new();
+    loop {
+        // The listener was bound on a thread that also carries data.
+        match listener.accept().await.and_then(Stream::adopt) {
+            Ok(stream) => {
+                let Ok(permit) = handshakes.clone().try_acquire_owned() else { continue };
+                connections.retain(|connection| !connection.is_finished());
+                connections.push(node.host.spawn(serve(node.clone(), stream, permit, replication.clone())));
+            }
+            Err(error) => {
+                debug!("cannot accept a peer connection: {error}");
+                node.host.sleep(Duration::from_millis(10)).await;
+            }
+        }
+    }
+}
+
+async fn serve(node: Arc<Node>, mut stream: Stream, permit: OwnedSemaphorePermit, replication: mpsc::Sender<Stream>) {
+    let remote = stream.remote;
+    let (service, peer) = match node.peers.credentials().accept(&node.host, &mut stream).await {
+        Ok(accepted) => accepted,
+        Err(error) => return debug!("refused a peer connection from {remote}: {error}"),
+    };
+    drop(permit);
+    node.peers.met(&peer);
+    let node = &*node;
+    let served = match service {
+        Service::Discovery => Channel::new(stream).serve(|()| async { Some(node.status()) }).await,
+        Service::Control => Channel::new(stream).serve(|request| node.answer(peer.disk, request)).await,
+        // If nobody takes them, the follower finds its connection closed and tries again.
+        Service::Replication => replication.try_send(stream).map_err(|_| std::io::ErrorKind::ResourceBusy.into()),
+    };
+    if let Err(error) = served {
+        debug!("the peer connection from {remote} failed: {error}");
+    }
+}
+
+impl Node {
+    async fn answer(&self, from: DiskId, request: Request) -> Option<Reply> {
+        Some(match request {
+            Request::Heartbeat => Reply::Heartbeat(self.pulse()),
+            Request::Raft(request) => Reply::Raft(self.raft.answer(request).await?),
+            Request::Admit => {
+                self.controller.admit(from, self.host.now());
+                Reply::Admit(())
+            }
+            Request::Command(command) => Reply::Command(self.controller.execute(command).await),
+            Request::LogEnds(partitions) => Reply::LogEnds(self.log_ends(&partitions)),
+        })
+    }
+
+    pub(crate) fn pulse(&self) -> Pulse {
+        Pulse {
+            process: self.process,
+            stopping: *self.stopping.lock(),
+            is_controller: self.raft.is_leader(),
+            has_majority: self.raft.has_majority(crate::patience(&self.settings) / 2),
+        }
+    }
+
+    pub(crate) fn log_ends(&self, partitions: &[PartitionId]) -> LogEnds {
+        let ends = partitions.iter().map(|&partition| self.logs.end(partition));
+        LogEnds {
+            process: self.process,
+            ends: ends.map(|(last_epoch, offset)| LogEnd { last_epoch, offset }).collect(),
+        }
+    }
+
+    fn status(&self) -> Status {
+        let address_of = |disk| match disk == self.disk {
+            true => self.peers.me().address.clone(),
+            false => self.peers.addresses_of(disk).into_iter().next(),
+        };
+        // A node that has just started still believes in the controller that it last had.
+        let controller = self.raft.term().map(|term| term.leader()).filter(|_| self.has_joined());
+        let mut peers = self.settings.peers.clone();
+        peers.sort();
+        Status {
+            founding: self.founding.get().cloned(),
+            peers,
+            controller: controller.and_then(|disk| Some((disk, address_of(disk)?))),
+        }
+    }
+}
