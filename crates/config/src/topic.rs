@@ -145,6 +145,7 @@ impl TopicConfig {
         };
         Rules {
             max_bytes: self.max_message_bytes,
+            max_record_bytes: self.max_record_bytes,
             log_append_time: self.timestamp_type == TimestampType::LogAppendTime,
             timestamp_before_max_ms: self.timestamp_before_max_ms,
             timestamp_after_max_ms: self.timestamp_after_max_ms,

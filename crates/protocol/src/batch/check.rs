@@ -20,6 +20,8 @@ const FIRST_PRODUCE_WITH_ZSTD: i16 = 7;
 pub struct Rules {
     /// Of the batch as it is sent, and as it is stored.
     pub max_bytes: usize,
+    /// Of each record in a compressed batch, once decompressed.
+    pub max_record_bytes: usize,
     pub log_append_time: bool,
     pub timestamp_before_max_ms: i64,
     pub timestamp_after_max_ms: i64,
@@ -54,7 +56,7 @@ impl Rejection {
 impl From<BatchError> for Rejection {
     fn from(error: BatchError) -> Self {
         let code = match error {
-            BatchError::Length(_) => ErrorCode::CorruptMessage,
+            BatchError::Length(_) | BatchError::Magic(..0 | 3..) => ErrorCode::CorruptMessage,
             BatchError::UnknownCodec(_) => ErrorCode::UnsupportedCompressionType,
             BatchError::TooLarge(_) => ErrorCode::MessageTooLarge,
             BatchError::Truncated
@@ -138,10 +140,7 @@ fn check_header(records: &[u8], rules: &Rules) -> Result<Header, Rejection> {
         return invalid("the batch has a producer id but a negative sequence number");
     }
     if header.is_transactional() {
-        return Err(Rejection::new(ErrorCode::InvalidTxnState, "transactions are not supported"));
-    }
-    if header.has_log_append_time() && !rules.log_append_time {
-        return Err(Rejection::new(ErrorCode::InvalidTimestamp, "only a broker may set the log append time"));
+        return Err(Rejection::new(ErrorCode::TransactionalIdAuthorizationFailed, "transactions are not supported"));
     }
     Ok(header)
 }
@@ -158,10 +157,7 @@ fn check_size(header: &Header, rules: &Rules) -> Result<(), Rejection> {
 fn check_body(sent: Header, batch: &Bytes, body: &[u8], rules: &Rules, now: Timestamp) -> Result<Checked, Rejection> {
     let mut header = sent;
     // Retention and look-ups by time rely on the maximum, which sarama leaves unset and kafkajs gets wrong.
-    header.max_timestamp = check_records(&sent, body, rules, now)?;
-    if rules.log_append_time {
-        header.set_log_append_time(now);
-    }
+    header.set_time(check_records(&sent, body, rules, now)?, rules.log_append_time.then_some(now));
     if let Some(compression) = recompression(&sent, rules) {
         let checked = compress(header, body, compression);
         check_size(&checked.header, rules)?;
@@ -179,59 +175,82 @@ fn recompression(header: &Header, rules: &Rules) -> Option<Compression> {
 
 /// Returns the largest timestamp.
 fn check_records(header: &Header, body: &[u8], rules: &Rules, now: Timestamp) -> Result<Timestamp, Rejection> {
-    let timestamps = if rules.log_append_time {
-        i64::MIN..=i64::MAX
-    } else {
-        now.0.saturating_sub(rules.timestamp_before_max_ms)..=now.0.saturating_add(rules.timestamp_after_max_ms)
-    };
+    let limits = Limits::new(header, rules, now);
     let mut max_timestamp = NO_TIMESTAMP;
     let mut faults = Vec::new();
     walk(header, body, |index, record| {
         max_timestamp = max_timestamp.max(record.timestamp);
-        match Fault::of(index, &record, rules, &timestamps) {
+        match limits.fault(index, &record) {
             Some(fault) if faults.len() < MAX_RECORD_ERRORS => faults.push((index, fault)),
             _ => {}
         }
         ControlFlow::Continue(())
     })?;
-    if faults.is_empty() { Ok(max_timestamp) } else { Err(reject(&faults, &timestamps)) }
+    if faults.is_empty() { Ok(max_timestamp) } else { Err(limits.reject(&faults)) }
+}
+
+/// What the rules come to for each record of one batch.
+struct Limits {
+    timestamps: RangeInclusive<i64>,
+    max_size: usize,
+    require_key: bool,
 }
 
 #[derive(Clone, Copy)]
 enum Fault {
     Misnumbered,
+    TooLarge(usize),
     NoKey,
     Untimely(Timestamp),
 }
 
-impl Fault {
+impl Limits {
+    fn new(header: &Header, rules: &Rules, now: Timestamp) -> Self {
+        let timestamps = if rules.log_append_time {
+            i64::MIN..=i64::MAX
+        } else {
+            now.0.saturating_sub(rules.timestamp_before_max_ms)..=now.0.saturating_add(rules.timestamp_after_max_ms)
+        };
+        let max_size = if header.codec == Codec::None { usize::MAX } else { rules.max_record_bytes };
+        Self { timestamps, max_size, require_key: rules.require_keys }
+    }
+
     #[inline(always)]
-    fn of(index: i32, record: &Record, rules: &Rules, timestamps: &RangeInclusive<i64>) -> Option<Self> {
+    fn fault(&self, index: i32, record: &Record) -> Option<Fault> {
         if record.offset != Offset(index.into()) {
-            Some(Self::Misnumbered)
-        } else if rules.require_keys && record.key.is_none() {
-            Some(Self::NoKey)
-        } else if !timestamps.contains(&record.timestamp.0) && record.timestamp != NO_TIMESTAMP {
-            Some(Self::Untimely(record.timestamp))
+            Some(Fault::Misnumbered)
+        } else if record.size > self.max_size {
+            Some(Fault::TooLarge(record.size))
+        } else if self.require_key && record.key.is_none() {
+            Some(Fault::NoKey)
+        } else if !self.timestamps.contains(&record.timestamp.0) && record.timestamp != NO_TIMESTAMP {
+            Some(Fault::Untimely(record.timestamp))
         } else {
             None
         }
     }
-}
 
-#[cold]
-fn reject(faults: &[(i32, Fault)], timestamps: &RangeInclusive<i64>) -> Rejection {
-    let describe = |&(index, fault): &(i32, Fault)| match fault {
-        Fault::Misnumbered => (index, format!("record {index} has an offset delta other than {index}")),
-        Fault::NoKey => (index, format!("record {index} has no key, and the topic is compacted")),
-        Fault::Untimely(timestamp) => {
-            let (from, to) = (timestamps.start(), timestamps.end());
-            (index, format!("record {index} has timestamp {timestamp}, and the topic accepts {from} to {to}"))
+    #[cold]
+    fn reject(&self, faults: &[(i32, Fault)]) -> Rejection {
+        let (code, &(index, fault)) = match faults.iter().find(|(_, fault)| matches!(fault, Fault::Untimely(_))) {
+            Some(untimely) => (ErrorCode::InvalidTimestamp, untimely),
+            None => (ErrorCode::InvalidRecord, &faults[0]),
+        };
+        let records = faults.iter().map(|&(index, fault)| (index, self.describe(index, fault))).collect();
+        Rejection { error: ApiError::new(code, self.describe(index, fault)), records }
+    }
+
+    fn describe(&self, index: i32, fault: Fault) -> String {
+        match fault {
+            Fault::Misnumbered => format!("record {index} has an offset delta other than {index}"),
+            Fault::TooLarge(size) => {
+                format!("record {index} takes {size} bytes, and max.decompressed.message.bytes is {}", self.max_size)
+            }
+            Fault::NoKey => format!("record {index} has no key, and the topic is compacted"),
+            Fault::Untimely(timestamp) => {
+                let (from, to) = (self.timestamps.start(), self.timestamps.end());
+                format!("record {index} has timestamp {timestamp}, and the topic accepts {from} to {to}")
+            }
         }
-    };
-    let error = match faults.iter().find(|(_, fault)| matches!(fault, Fault::Untimely(_))) {
-        Some(untimely) => ApiError::new(ErrorCode::InvalidTimestamp, describe(untimely).1),
-        None => ApiError::new(ErrorCode::InvalidRecord, describe(&faults[0]).1),
-    };
-    Rejection { error, records: faults.iter().map(describe).collect() }
+    }
 }

@@ -131,9 +131,10 @@ impl Header {
         prefix
     }
 
-    pub(super) fn set_log_append_time(&mut self, now: Timestamp) {
-        self.flags |= LOG_APPEND_TIME;
-        self.max_timestamp = now;
+    /// With no `append_time` the records keep their own timestamps, of which `largest` is the largest.
+    pub(super) fn set_time(&mut self, largest: Timestamp, append_time: Option<Timestamp>) {
+        self.flags = if append_time.is_some() { self.flags | LOG_APPEND_TIME } else { self.flags & !LOG_APPEND_TIME };
+        self.max_timestamp = append_time.unwrap_or(largest);
     }
 
     /// Writes this header, with the right size and CRC, over the first [`HEADER_LEN`] bytes of `batch`.

@@ -13,6 +13,8 @@ pub struct Record<'a> {
     pub key: Option<&'a [u8]>,
     pub value: Option<&'a [u8]>,
     pub headers: Headers<'a>,
+    /// Of all its fields, uncompressed.
+    pub size: usize,
 }
 
 /// A name, which may repeat within a record, and a value.
@@ -67,6 +69,7 @@ impl<'a> Reader<'a> {
     #[inline(always)]
     fn record(&mut self, header: &Header) -> Option<Record<'a>> {
         let mut fields = Reader(self.bytes()?);
+        let size = fields.0.len();
         let _attributes = fields.byte()?;
         let timestamp = Timestamp(header.base_timestamp.0.wrapping_add(fields.varlong()?));
         let offset = Offset(header.base_offset.0.wrapping_add(fields.length()? as i64));
@@ -77,7 +80,7 @@ impl<'a> Reader<'a> {
         for _ in 0..header_count {
             fields.header()?;
         }
-        fields.0.is_empty().then_some(Record { offset, timestamp, key, value, headers })
+        fields.0.is_empty().then_some(Record { offset, timestamp, key, value, headers, size })
     }
 
     #[inline(always)]

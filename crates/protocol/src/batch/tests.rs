@@ -14,6 +14,7 @@ use crate::{ErrorCode, LeaderEpoch, Offset, ProducerEpoch, ProducerId, Timestamp
 const NOW: Timestamp = Timestamp(1_800_000_000_000);
 const RULES: Rules = Rules {
     max_bytes: 1 << 20,
+    max_record_bytes: usize::MAX,
     log_append_time: false,
     timestamp_before_max_ms: i64::MAX,
     timestamp_after_max_ms: i64::MAX,
@@ -159,13 +160,13 @@ fn each_fault_has_kafka_s_code() {
         ("cut short", good.slice(..good.len() - 1), InvalidRecord),
         ("two batches", good.repeat(2).into(), InvalidRecord),
         ("old format", patch(&good, MAGIC, &[1]), InvalidRecord),
+        ("unknown format", patch(&good, MAGIC, &[3]), CorruptMessage),
         ("negative length", patch(&good, LENGTH, &[0xff]), CorruptMessage),
         ("bad CRC", [&good[..good.len() - 2], &[0xff, 0]].concat().into(), CorruptMessage),
         ("base offset", patch(&good, 7, &[1]), InvalidRecord),
         ("unknown codec", patch(&good, ATTRIBUTES, &[5]), UnsupportedCompressionType),
         ("not gzip", patch(&good, ATTRIBUTES, &[1]), InvalidRecord),
-        ("append time", patch(&good, ATTRIBUTES, &[0x08]), InvalidTimestamp),
-        ("transactional", patch(&good, ATTRIBUTES, &[0x10]), InvalidTxnState),
+        ("transactional", patch(&good, ATTRIBUTES, &[0x10]), TransactionalIdAuthorizationFailed),
         ("control", patch(&good, ATTRIBUTES, &[0x30]), InvalidRecord),
         ("negative sequence", patch(&good, SEQUENCE, &[0xff]), InvalidRecord),
         ("count against offsets", patch(&good, LAST_OFFSET_DELTA, &5_i32.to_be_bytes()), InvalidRecord),
@@ -180,6 +181,8 @@ fn each_fault_has_kafka_s_code() {
     assert_eq!(refusal(&good, &Rules { max_bytes: good.len() - 1, ..RULES }), Some(MessageTooLarge));
     let zstd = build(Codec::Zstd, &values(1, 10_000));
     assert_eq!(refusal(&zstd, &Rules { produce_version: 6, ..RULES }), Some(UnsupportedCompressionType));
+    let small_records = Rules { max_record_bytes: 5, ..RULES };
+    assert_eq!((refusal(&good, &small_records), refusal(&zstd, &small_records)), (None, Some(InvalidRecord)));
     let stored_plain = Rules { max_bytes: 5000, compression: Some(Codec::None.into()), ..RULES };
     assert_eq!(refusal(&zstd, &stored_plain), Some(MessageTooLarge));
 }
@@ -206,6 +209,7 @@ fn timestamps_are_mended_or_replaced() {
     let stamped = check(&good, &Rules { log_append_time: true, timestamp_before_max_ms: 0, ..RULES }, NOW).unwrap();
     assert!(crc_matches(&stamped.bytes) && stamped.header.has_log_append_time());
     assert!(read(&stamped.bytes).unwrap().iter().all(|record| record.timestamp == NOW.0));
+    assert_eq!(check(&stamped.bytes, &RULES, NOW).unwrap().bytes, good, "a producer cannot claim an append time");
 }
 
 #[test]
