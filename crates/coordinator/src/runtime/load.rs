@@ -1,6 +1,7 @@
 //! Rebuilds a machine from its log, a piece at a time and off the network threads.
 
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use sortie_host::{Host, Queue};
 use sortie_protocol::batch::{self, BatchError};
@@ -24,22 +25,22 @@ pub(super) enum LoadError {
     Record(Offset, Malformed),
 }
 
-/// Reads to the end of the log and not just to the high watermark, which may lag what the last leader acknowledged,
-/// and then waits for all of it to commit (T8). Returns the end.
+/// Waits for the whole log to commit and reads all of it, since a new leader's high watermark may lag what the last
+/// one acknowledged (T8). Returns the end.
 pub(super) async fn load<M: Machine>(
     host: &Host,
-    partition: &Partition,
+    partition: &Arc<Partition>,
     epoch: LeaderEpoch,
     mut machine: M,
 ) -> Result<(M, Offset), LoadError> {
     let bounds = partition.bounds(Some(epoch))?;
+    partition.committed(epoch, bounds.end).await?;
     let mut next = bounds.start;
     while next < bounds.end {
         let piece = partition.read_batches(epoch, next, PIECE_BYTES).await?;
         let replaying = host.blocking(Queue::Compute, move |_| replay(&mut machine, &piece).map(|end| (machine, end)));
         (machine, next) = replaying.await?;
     }
-    partition.committed(epoch, bounds.end).await?;
     Ok((machine, bounds.end))
 }
 
