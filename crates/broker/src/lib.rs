@@ -1,1 +1,29 @@
-//! Client connections and a handler for each request.
+//! A whole node: start-up and shutdown, client connections, and a handler for each request.
+//!
+//! It knows nothing of the command line or of HTTP.
+
+mod api;
+mod connection;
+mod node;
+
+use std::sync::Arc;
+
+use sortie_cluster::{Cluster, Me};
+use sortie_config::Settings;
+use sortie_coordinator::Groups;
+use sortie_host::{Budget, Host};
+use sortie_replica::Replicas;
+
+pub use crate::node::{Node, StartError};
+
+/// What handlers work with, once the node has joined its cluster.
+pub(crate) struct Broker {
+    pub host: Host,
+    pub settings: Arc<Settings>,
+    pub me: Me,
+    pub cluster: Cluster,
+    pub replicas: Replicas,
+    pub groups: Groups,
+    request_memory: Arc<Budget>,
+    reply_memory: Arc<connection::ReplyMemory>,
+}

@@ -7,6 +7,7 @@ use crate::{FileRange, Slice};
 
 /// Copying less than this is cheaper than sharing it.
 const WORTH_SHARING: usize = 2048;
+const KEPT: usize = 64 << 10;
 
 /// A sequence of bytes, of which the large runs are not copied but refer to shared memory or to files.
 #[derive(Default)]
@@ -89,6 +90,13 @@ impl Output {
         self.inline.clear();
         self.parts.clear();
         (self.parts_len, self.sent_inline) = (0, 0);
+    }
+
+    /// Gives back the memory of an unusually large message, once it is sent.
+    pub fn shrink(&mut self) {
+        if self.is_empty() && self.inline.capacity() > KEPT {
+            *self = Self::default();
+        }
     }
 
     /// Hands each run of bytes to `visit`, in order, reading any files on the calling thread.

@@ -22,3 +22,9 @@ impl ApiError {
         ErrorCode::try_from_code(self.code).unwrap_or(ErrorCode::UnknownServerError)
     }
 }
+
+impl From<ApiError> for ErrorCode {
+    fn from(error: ApiError) -> Self {
+        error.code()
+    }
+}

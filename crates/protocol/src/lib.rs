@@ -3,6 +3,7 @@
 pub mod batch;
 mod compression;
 mod error;
+pub mod fetch_response;
 mod ids;
 pub mod wire;
 

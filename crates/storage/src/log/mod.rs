@@ -221,9 +221,10 @@ impl LogGuard<'_> {
         self.trim(self.state.contents.start_after(retention, now));
     }
 
-    /// How many segments the log has.
-    pub fn segments(&self) -> usize {
-        self.state.contents.segments.len()
+    /// How many segments are finished and wholly below the high watermark.
+    pub fn committed_segments(&self) -> usize {
+        let segments = &self.state.contents.segments;
+        segments.iter().rposition(|segment| segment.base <= self.high_watermark()).unwrap_or(0)
     }
 
     /// Drops everything, to go on from `start`.

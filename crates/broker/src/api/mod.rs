@@ -1,0 +1,155 @@
+//! The requests that a node serves. Each has a file, and a row in the table below.
+
+mod api_versions;
+mod create_topics;
+mod delete_topics;
+mod describe_cluster;
+pub(crate) mod fetch;
+mod find_coordinator;
+mod heartbeat;
+mod init_producer_id;
+mod join_group;
+mod leave_group;
+mod list_offsets;
+mod metadata;
+mod offset_commit;
+mod offset_fetch;
+mod offset_for_leader_epoch;
+pub(crate) mod produce;
+mod sync_group;
+
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use sortie_host::Output;
+use sortie_protocol::messages::api_versions_response::ApiVersion;
+use sortie_protocol::messages::*;
+use sortie_protocol::wire::{self, Head, Request};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionId, StrBytes, TopicId, Uuid};
+use sortie_replica::{LocalTopic, Partition};
+
+use crate::Broker;
+use crate::connection::Closed;
+
+macro_rules! requests {
+    ($($module:ident: $request:ty, $min:literal..=$max:literal;)*) => {
+        const SERVED: &[Served] = &[
+            // Older librdkafka compresses only if version 0 is listed, so Kafka lists it too, and refuses it.
+            Served { key: ProduceRequest::KEY, min: 0, max: *produce::VERSIONS.end() },
+            Served { key: FetchRequest::KEY, min: *fetch::VERSIONS.start(), max: *fetch::VERSIONS.end() },
+            $(Served { key: <$request>::KEY, min: $min, max: $max },)*
+        ];
+
+        /// Answers any request but Produce and Fetch, which a connection runs itself.
+        pub(crate) async fn dispatch(cx: &mut Context, head: Head, frame: Bytes, output: &mut Output) -> Result<(), Closed> {
+            $(if is::<$request>(head, $min..=$max) {
+                let (client_id, request) = wire::decode_request::<$request>(frame, head.version)?;
+                cx.client_id = client_id;
+                // Boxed, so that a connection's task is not as large as the largest handler.
+                let response = Box::pin($module::handle(cx, request)).await;
+                cx.client_id = None;
+                return respond::<$request>(output, head, &response);
+            })*
+            unsupported(head, output)
+        }
+    };
+}
+
+requests! {
+    list_offsets: ListOffsetsRequest, 1..=11;
+    metadata: MetadataRequest, 0..=13;
+    offset_commit: OffsetCommitRequest, 2..=10;
+    offset_fetch: OffsetFetchRequest, 1..=10;
+    find_coordinator: FindCoordinatorRequest, 0..=6;
+    join_group: JoinGroupRequest, 0..=9;
+    heartbeat: HeartbeatRequest, 0..=4;
+    leave_group: LeaveGroupRequest, 0..=5;
+    sync_group: SyncGroupRequest, 0..=5;
+    api_versions: ApiVersionsRequest, 0..=5;
+    create_topics: CreateTopicsRequest, 2..=7;
+    delete_topics: DeleteTopicsRequest, 1..=6;
+    init_producer_id: InitProducerIdRequest, 0..=5;
+    offset_for_leader_epoch: OffsetForLeaderEpochRequest, 2..=4;
+    describe_cluster: DescribeClusterRequest, 0..=2;
+}
+
+struct Served {
+    key: i16,
+    min: i16,
+    max: i16,
+}
+
+/// What a handler knows of its request, apart from the body.
+pub(crate) struct Context {
+    pub broker: Arc<Broker>,
+    pub version: i16,
+    pub client_id: Option<StrBytes>,
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+}
+
+impl Context {
+    /// Where this client can reach a node.
+    fn endpoint_of(&self, broker: &sortie_metadata::Broker) -> (StrBytes, i32) {
+        match &broker.client {
+            Some(endpoint) => (endpoint.host.clone().into(), endpoint.port.into()),
+            None => (self.local.ip().to_canonical().to_string().into(), self.local.port().into()),
+        }
+    }
+
+    /// Requests name a topic either by id or by name, depending on their version.
+    fn topic(&self, name: &str, id: Option<Uuid>) -> Result<Arc<LocalTopic>, ApiError> {
+        let replicas = &self.broker.replicas;
+        let (topic, code) = match id {
+            Some(id) => (replicas.topic(TopicId(id)), ErrorCode::UnknownTopicId),
+            None => (replicas.topic_named(name), ErrorCode::UnknownTopicOrPartition),
+        };
+        topic.ok_or(ApiError::new(code, "there is no such topic"))
+    }
+
+    fn partition(&self, topic: &str, index: i32) -> Result<Arc<Partition>, ApiError> {
+        self.topic(topic, None)?.partition(index).cloned()
+    }
+
+    /// For an error that says that the client has the wrong leader, the right one, to save it a request (KIP-951).
+    fn redirect(&self, error: ErrorCode, partition: PartitionId) -> Option<(BrokerId, LeaderEpoch)> {
+        let image = self.broker.replicas.image();
+        let partition = image.partition(partition)?;
+        let useful = |&leader: &BrokerId| match error {
+            ErrorCode::NotLeaderOrFollower => leader != self.broker.me.id,
+            code => code == ErrorCode::FencedLeaderEpoch,
+        };
+        Some((partition.leader.filter(useful)?, partition.leader_epoch))
+    }
+
+    /// The addresses that go with such redirections, each once.
+    fn endpoints(&self, leaders: impl Iterator<Item = BrokerId>) -> impl Iterator<Item = (BrokerId, StrBytes, i32)> {
+        std::collections::BTreeSet::from_iter(leaders).into_iter().filter_map(|id| {
+            let (host, port) = self.endpoint_of(self.broker.replicas.image().broker(id)?);
+            Some((id, host, port))
+        })
+    }
+}
+
+fn is<R: Request>(head: Head, versions: RangeInclusive<i16>) -> bool {
+    head.key == R::KEY && versions.contains(&head.version)
+}
+
+fn respond<R: Request>(output: &mut Output, head: Head, response: &R::Response) -> Result<(), Closed> {
+    Ok(output
+        .framed(|output| wire::encode_response::<R>(output.bytes(), head.correlation_id, head.version, response))?)
+}
+
+/// Only a client that asks for versions at too new a version gets an answer, in the oldest, so that it can ask again.
+fn unsupported(head: Head, output: &mut Output) -> Result<(), Closed> {
+    let Head { key, version, .. } = head;
+    let own = SERVED.iter().find(|api| api.key == key && key == ApiVersionsRequest::KEY);
+    let own = own.ok_or(Closed::Unsupported { key, version })?;
+    let response =
+        ApiVersionsResponse::default().with_error_code(ErrorCode::UnsupportedVersion.code()).with_api_keys(vec![
+            ApiVersion::default().with_api_key(key).with_min_version(own.min).with_max_version(own.max),
+        ]);
+    respond::<ApiVersionsRequest>(output, Head { version: 0, ..head }, &response)
+}

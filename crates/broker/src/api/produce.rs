@@ -1,0 +1,192 @@
+//! Produce: checks and appends each partition's batch, and then waits for them to be acknowledged.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::task::{self, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use smallvec::SmallVec;
+use sortie_host::{Instant, Output, Queue};
+use sortie_protocol::batch::{self, Checked, Rejection, Rules};
+use sortie_protocol::messages::produce_response::{
+    BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
+};
+use sortie_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
+use sortie_protocol::wire::{self, Head};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, PartitionId, Timestamp};
+use sortie_replica::{Acks, Commit, LocalTopic, Partition};
+
+use super::{Context, is, respond};
+use crate::connection::Closed;
+
+pub(super) const VERSIONS: RangeInclusive<i16> = 3..=13;
+/// A request may decompress this much on the network thread. The rest is done where it holds up no other client.
+const INLINE_BYTES: usize = 1 << 20;
+
+pub(crate) fn serves(head: Head) -> bool {
+    is::<ProduceRequest>(head, VERSIONS)
+}
+
+/// A request whose batches are appended. Its response assumes success until one of them fails.
+pub(crate) struct Waiting {
+    head: Head,
+    pub deadline: Instant,
+    response: ProduceResponse,
+    /// They are settled from the last.
+    commits: SmallVec<[Unsettled; 1]>,
+}
+
+/// With the place of its topic in the response, and of its partition in that.
+type Unsettled = (Arc<Partition>, Commit, [u32; 2]);
+
+/// The ordered stage. A request with `acks=0` gets no reply.
+pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Option<Waiting>, Closed> {
+    let (_, request) = wire::decode_request::<ProduceRequest>(frame, head.version)?;
+    let host = &cx.broker.host;
+    let deadline = host.now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
+    let mut waiting = Waiting { head, deadline, response: ProduceResponse::default(), commits: SmallVec::new() };
+    let (now, mut allowance) = (Timestamp(host.wall_ms()), INLINE_BYTES);
+    waiting.response.responses.reserve_exact(request.topic_data.len());
+
+    for (topic_at, wanted) in (0..).zip(&request.topic_data) {
+        let topic = cx.topic(&wanted.name, (head.version >= 13).then_some(wanted.topic_id));
+        let name = topic.as_ref().map_or_else(|_| wanted.name.to_string().into(), |topic| topic.name.clone());
+        let target = target(topic, request.acks, head.version);
+        let mut results = Vec::with_capacity(wanted.partition_data.len());
+        waiting.commits.reserve(wanted.partition_data.len());
+
+        for (partition_at, data) in (0..).zip(&wanted.partition_data) {
+            let mut result = PartitionProduceResponse::default().with_index(data.index);
+            let appended = async {
+                let (topic, acks, rules) = target.as_ref().map_err(ApiError::clone)?;
+                let partition = topic.partition(data.index)?;
+                let batch =
+                    check(cx, data.records.as_ref(), rules, now, &mut allowance).await.map_err(|rejection| {
+                        result.record_errors = rejection.records.into_iter().map(record_error).collect();
+                        rejection.error
+                    })?;
+                cx.broker.replicas.room().await;
+                let appended = partition.append_at(&batch, *acks, None, now)?;
+                (result.base_offset, result.log_start_offset) = (appended.base.0, appended.log_start.0);
+                if rules.log_append_time {
+                    result.log_append_time_ms = appended.max_timestamp.0;
+                }
+                Ok::<_, ApiError>((
+                    partition.clone(),
+                    Commit::new(*acks, appended.leader_epoch, appended.end),
+                    [topic_at, partition_at],
+                ))
+            };
+            match appended.await {
+                Ok(commit) => waiting.commits.push(commit),
+                Err(error) if request.acks == 0 => return Err(Closed::Unacknowledged(error.to_string())),
+                Err(error) => {
+                    let partition =
+                        target.as_ref().ok().map(|(topic, ..)| PartitionId { topic: topic.id, index: data.index });
+                    fail(cx, head.version, &mut result, partition, error);
+                }
+            }
+            results.push(result);
+        }
+        let response = TopicProduceResponse::default().with_name(TopicName(name)).with_topic_id(wanted.topic_id);
+        waiting.response.responses.push(response.with_partition_responses(results));
+    }
+    Ok((request.acks != 0).then_some(waiting))
+}
+
+fn target(
+    topic: Result<Arc<LocalTopic>, ApiError>,
+    acks: i16,
+    version: i16,
+) -> Result<(Arc<LocalTopic>, Acks, Rules), ApiError> {
+    let topic = topic?;
+    let acks = match acks {
+        -1 => Acks::All,
+        0 | 1 => Acks::Leader,
+        _ => return Err(ApiError::new(ErrorCode::InvalidRequiredAcks, "acks must be 0, 1 or -1")),
+    };
+    if topic.is_internal {
+        return Err(ApiError::new(
+            ErrorCode::InvalidTopicException,
+            "only the cluster itself writes to an internal topic",
+        ));
+    }
+    let rules = topic.config.batch_rules(version);
+    Ok((topic, acks, rules))
+}
+
+async fn check(
+    cx: &Context,
+    records: Option<&Bytes>,
+    rules: &Rules,
+    now: Timestamp,
+    allowance: &mut usize,
+) -> Result<Checked, Rejection> {
+    static NONE: Bytes = Bytes::new();
+    let records = records.unwrap_or(&NONE);
+    if let Some(checked) = batch::check_within(records, rules, now, allowance) {
+        return checked;
+    }
+    let (records, rules) = (records.clone(), *rules);
+    cx.broker.host.blocking(Queue::Compute, move |_| batch::check(&records, &rules, now)).await
+}
+
+fn record_error((index, message): (i32, String)) -> BatchIndexAndErrorMessage {
+    BatchIndexAndErrorMessage::default().with_batch_index(index).with_batch_index_error_message(Some(message.into()))
+}
+
+#[cold]
+fn fail(
+    cx: &Context,
+    version: i16,
+    result: &mut PartitionProduceResponse,
+    partition: Option<PartitionId>,
+    error: ApiError,
+) {
+    // A client may take any other offset for success (P6).
+    (result.error_code, result.base_offset, result.log_append_time_ms) = (error.code().code(), -1, -1);
+    if let Some(id) = partition {
+        let bounds = cx.broker.replicas.partition(id).and_then(|partition| partition.bounds(None).ok());
+        result.log_start_offset = bounds.map_or(-1, |bounds| bounds.start.0);
+        if let Some((leader, epoch)) = cx.redirect(error.code(), id).filter(|_| version >= 10) {
+            (result.current_leader.leader_id, result.current_leader.leader_epoch) = (leader.0.into(), epoch.0);
+        }
+    }
+    result.error_message = Some(error.message.into_owned().into());
+}
+
+impl Waiting {
+    /// The waiting stage. Once the request has `expired`, whatever is not yet acknowledged fails.
+    pub fn poll(&mut self, cx: &Context, task: &mut task::Context<'_>, expired: bool) -> Poll<()> {
+        // The last batch is the last to be stored, so the task is seldom woken twice.
+        while let Some((partition, commit, [topic_at, partition_at])) = self.commits.last_mut() {
+            let outcome = match partition.poll_commit(commit, task) {
+                Poll::Ready(outcome) => outcome,
+                Poll::Pending if expired => {
+                    Err(ApiError::new(ErrorCode::RequestTimedOut, "the batch was not acknowledged in time"))
+                }
+                Poll::Pending => return Poll::Pending,
+            };
+            if let Err(error) = outcome {
+                let result =
+                    &mut self.response.responses[*topic_at as usize].partition_responses[*partition_at as usize];
+                fail(cx, self.head.version, result, Some(partition.id()), error);
+            }
+            self.commits.pop();
+        }
+        if self.head.version >= 10 {
+            let results = self.response.responses.iter().flat_map(|topic| &topic.partition_responses);
+            let leaders = results.filter_map(|result| BrokerId::from_wire(result.current_leader.leader_id.0));
+            let endpoint = |(id, host, port): (BrokerId, _, _)| {
+                NodeEndpoint::default().with_node_id(id.0.into()).with_host(host).with_port(port)
+            };
+            self.response.node_endpoints = cx.endpoints(leaders).map(endpoint).collect();
+        }
+        Poll::Ready(())
+    }
+
+    pub fn write(&self, output: &mut Output) -> Result<(), Closed> {
+        respond::<ProduceRequest>(output, self.head, &self.response)
+    }
+}

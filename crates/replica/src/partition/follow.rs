@@ -1,0 +1,85 @@
+//! A follower's changes to its log. Each is made only if the replica still follows in the epoch that it was sent in (R4).
+
+use std::io;
+use std::sync::Arc;
+
+use sortie_protocol::batch::Header;
+use sortie_protocol::{BrokerId, LeaderEpoch, Offset};
+use sortie_storage::{LogGuard, Mark, Producers};
+
+use super::{Partition, Role};
+use crate::inbox::Inbox;
+use crate::session::Position;
+
+impl Partition {
+    /// If this replica should follow `leader`, has the slot put in `inbox` whenever it has stored more.
+    pub(crate) fn follow(&self, leader: BrokerId, inbox: &Arc<Inbox>, slot: u64) -> Option<Position> {
+        let state = &mut *self.state.lock();
+        let Role::Follower { leader: wanted, session } = &mut state.role else { return None };
+        (*wanted == leader).then(|| {
+            *session = Some((inbox.clone(), slot));
+            let log = self.log.lock();
+            Position { epoch: state.epoch, end: log.end(), last_epoch: log.last_epoch(), stored: log.stored() }
+        })
+    }
+
+    fn following<T>(&self, epoch: LeaderEpoch, act: impl FnOnce(&mut LogGuard) -> T) -> Option<T> {
+        let state = self.state.lock();
+        (state.epoch == epoch && matches!(state.role, Role::Follower { .. })).then(|| act(&mut self.log.lock()))
+    }
+
+    pub(crate) fn stored_in(&self, epoch: LeaderEpoch) -> Option<Offset> {
+        self.following(epoch, |log| log.stored())
+    }
+
+    /// False if the batches do not continue this log. The offsets are the leader's.
+    pub(crate) fn replicate(
+        &self,
+        epoch: LeaderEpoch,
+        from: Offset,
+        batches: &[(Header, &[u8])],
+        marks: &[Mark],
+        bounds: [Offset; 2],
+    ) -> bool {
+        let [start, high_watermark] = bounds;
+        let applied = self.following(epoch, |log| {
+            let ascending = batches.iter().try_fold((from, log.last_epoch()), |(end, last_epoch), (header, _)| {
+                let fits = header.base_offset >= end
+                    && Some(header.leader_epoch) >= last_epoch
+                    && header.leader_epoch <= epoch;
+                fits.then(|| (header.end_offset(), Some(header.leader_epoch)))
+            });
+            if log.end() != from || ascending.is_none() {
+                return false;
+            }
+            let mut marks = marks.iter().peekable();
+            for (header, bytes) in batches {
+                while let Some(mark) = marks.next_if(|mark| mark.offset < header.end_offset()) {
+                    log.mark(mark.time);
+                }
+                log.append(header, bytes);
+            }
+            log.raise_high_watermark(high_watermark);
+            log.trim(start);
+            true
+        });
+        applied.unwrap_or(true)
+    }
+
+    /// The leader's `diverged` epoch ends at `end`.
+    pub(crate) async fn truncate(&self, epoch: LeaderEpoch, diverged: LeaderEpoch, end: Offset) -> io::Result<()> {
+        let Some(own_end) = self.following(epoch, |log| log.end_of_epoch(diverged).1) else { return Ok(()) };
+        let cut = self.log.cut_at(end.min(own_end)).await?;
+        self.following(epoch, |log| {
+            if cut.offset() < log.high_watermark() {
+                tracing::warn!("partition {} loses committed records from offset {} on", self.id, cut.offset());
+            }
+            log.truncate(cut);
+        });
+        Ok(())
+    }
+
+    pub(crate) fn restart(&self, epoch: LeaderEpoch, start: Offset, producers: Producers) {
+        self.following(epoch, |log| log.reset(start, producers));
+    }
+}
