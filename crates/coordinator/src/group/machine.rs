@@ -170,6 +170,7 @@ impl Machine for GroupMachine {
 
     fn expire(&mut self, step: &mut Step) {
         while let Some(id) = self.timers.due(step.now) {
+            let _group = tracing::info_span!("group", id).entered();
             let delay = self.settings.group_initial_rebalance_delay;
             step.allow_cut();
             self.with_group(&id, step, |group, now| group.expire(delay, now)).expect("a timer has its group");

@@ -3,6 +3,7 @@
 mod admin;
 mod disk;
 mod faults;
+mod groups;
 mod harness;
 mod producers;
 mod replication;
