@@ -36,6 +36,9 @@ struct Follower {
     target: (Offset, u32),
     /// How many reviews ago the log ended at an offset that the follower has since reached.
     lag: u32,
+    /// It lags, and has reported nothing since. Below the minimum the high watermark stops at what such a follower has,
+    /// so without this it would rejoin the ISR as soon as it was dropped.
+    stalled: bool,
 }
 
 /// A change of the ISR to ask the controller for.
@@ -73,7 +76,7 @@ impl Leader {
         let me = self.me;
         for &id in replicas.iter().filter(|&&id| id != me) {
             let in_isr = isr.contains(&id);
-            let fresh = Follower { id, in_isr, stored: None, target: (self.epoch_start, 0), lag: 0 };
+            let fresh = Follower { id, in_isr, stored: None, target: (self.epoch_start, 0), lag: 0, stalled: false };
             match self.follower(id) {
                 Some(known) if in_isr && !known.in_isr => *known = Follower { stored: known.stored, ..fresh },
                 Some(known) => known.in_isr = in_isr,
@@ -130,7 +133,7 @@ impl Leader {
     /// A follower whose log is known to be a prefix of ours has this much durably; `None` when it stops following.
     pub fn follower_stored(&mut self, id: BrokerId, stored: Option<Offset>) {
         if let Some(follower) = self.follower(id) {
-            follower.stored = stored;
+            (follower.stored, follower.stalled) = (stored, false);
             self.advance();
         }
     }
@@ -152,7 +155,8 @@ impl Leader {
     /// its process if that may join. True if there is a new proposal.
     pub fn propose_addition(&mut self, eligible: impl Fn(BrokerId) -> Option<BrokerEpoch>) -> bool {
         let needed = Some(self.high_watermark.max(self.epoch_start));
-        let mut ready = self.followers.iter().filter(|follower| !follower.in_isr && follower.stored >= needed);
+        let mut ready =
+            self.followers.iter().filter(|follower| !follower.in_isr && !follower.stalled && follower.stored >= needed);
         if self.proposal.is_some() {
             return false;
         }
@@ -171,6 +175,7 @@ impl Leader {
                 Some(stored) if stored >= target => (age.saturating_add(1), (end, 0)),
                 _ => (follower.lag.saturating_add(1), (target, age.saturating_add(1))),
             };
+            follower.stalled = follower.lag > patience;
         }
         let lagging = self.followers.iter().any(|follower| follower.in_isr && follower.lag > patience);
         lagging && self.proposal.is_none() && self.propose(None, |follower| follower.in_isr && follower.lag <= patience)
