@@ -106,7 +106,6 @@ impl Machine {
     }
 
     pub fn resume(&self) {
-        tracing::info!("resuming {self}");
         self.0.process.lock().iter().for_each(|process| process.resume());
     }
 
@@ -123,8 +122,9 @@ impl Machine {
 
     /// Blocking work of these kinds hangs until a later call leaves them out.
     pub fn stall(&self, queues: &[Queue]) {
-        tracing::info!("stalling {queues:?} on {self}");
-        self.0.stalled.send_replace(queues.to_vec());
+        if self.0.stalled.send_replace(queues.to_vec()) != queues {
+            tracing::info!("stalling {queues:?} on {self}");
+        }
     }
 
     /// The disk as an operator sees it, to inspect or damage. Planted faults ignore what is done through this.

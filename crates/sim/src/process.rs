@@ -66,7 +66,9 @@ impl Process {
 
     pub(crate) fn resume(&self) {
         let mut tasks = self.tasks.lock();
-        tasks.paused = false;
+        if std::mem::take(&mut tasks.paused) {
+            tracing::info!("resuming {}", self.machine);
+        }
         tasks.woken_while_paused.drain(..).for_each(Waker::wake);
     }
 

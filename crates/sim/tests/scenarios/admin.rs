@@ -412,7 +412,8 @@ fn c4_a_node_that_slept_through_a_re_creation_keeps_none_of_the_old_records() {
         cluster.settle().await;
         let stale = c.connect().await.fetch(&old.partition, Offset(0), 0).await;
         assert_eq!(stale.unwrap_err().code(), Some(UnknownTopicId));
-        cluster.verify().await;
+        a.stop().await;
         assert!(!a.stored().await.contains_key(&old.id()));
+        cluster.verify().await;
     });
 }

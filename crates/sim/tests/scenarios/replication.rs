@@ -238,6 +238,7 @@ fn r9_reaching_a_stale_high_watermark_is_not_enough_to_join_the_isr() {
         cluster.sleep(seconds(1)).await;
         assert_eq!(b.leads(&log).await.isr, [b.id()]);
         b.kill();
+        cluster.world.heal_all();
         a.start();
         log.write(1).await;
         cluster.verify().await;
