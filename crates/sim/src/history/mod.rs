@@ -117,12 +117,12 @@ impl History {
         self.known_end = self.known_end.max(end);
     }
 
-    /// The whole log as `copy` has it, after all faults were healed and all writers have stopped.
-    pub fn final_copy(&mut self, copy: &str, records: &[(i64, Vec<u8>)]) {
-        self.end_offset(self.known_end, records.last().map_or(0, |(offset, _)| offset + 1));
-        self.read(0, records.iter().map(|(offset, bytes)| (*offset, &bytes[..])));
+    /// The log from `start` on as `copy` has it, after all faults were healed and all writers have stopped.
+    pub fn final_copy(&mut self, copy: &str, start: i64, records: &[(i64, Vec<u8>)]) {
+        self.end_offset(self.known_end, records.last().map_or(start, |(offset, _)| offset + 1));
+        self.read(start, records.iter().map(|(offset, bytes)| (*offset, &bytes[..])));
         let held: BTreeMap<_, _> = records.iter().map(|(offset, bytes)| (*offset, self.value_of(bytes))).collect();
-        let lost = self.log.iter().filter(|&(offset, &value)| held.get(offset) != Some(&Some(value)));
+        let lost = self.log.range(start..).filter(|&(offset, &value)| held.get(offset) != Some(&Some(value)));
         self.anomalies.extend(lost.map(|(&offset, &value)| Anomaly::Lost { value, offset, copy: copy.to_owned() }));
     }
 

@@ -11,7 +11,7 @@ fn anomalies(events: impl FnOnce(&mut History), log: &[Value]) -> Vec<Anomaly> {
     let mut history = History::default();
     assert_eq!([history.send(0, 16).0, history.send(0, 16).0], [A, B]);
     events(&mut history);
-    history.final_copy("copy", &Vec::from_iter((0..).zip(log.iter().map(|&value| bytes_of(value, 16)))));
+    history.final_copy("copy", 0, &Vec::from_iter((0..).zip(log.iter().map(|&value| bytes_of(value, 16)))));
     history.take_anomalies()
 }
 

@@ -1,10 +1,16 @@
 //! Load under faults that the seed draws.
 
+use sortie_client::Acks;
 use sortie_host::Queue;
-use sortie_sim::{DiskFault, Rng, World};
+use sortie_protocol::Timestamp;
+use sortie_protocol::batch::{Builder, Codec};
+use sortie_protocol::messages::DeleteTopicsRequest;
+use sortie_protocol::messages::delete_topics_request::DeleteTopicState;
+use sortie_sim::{DiskFault, EPOCH_MS, Rng, World};
 
 use crate::harness::{
-    CONTROL, Cluster, Load, Node, REPLICATION, Setup, UNSYNCED, millis, run, run_seed, seconds, topic,
+    CONTROL, Cluster, Load, Node, REPLICATION, Setup, UNSYNCED, Worker, millis, run, run_seed, seconds, topic,
+    topic_name,
 };
 
 #[test]
@@ -52,6 +58,7 @@ fn draw_setup(world: &World) -> Setup {
     setup.settings.tail_bytes = rng.choice([256 << 10, 1 << 20, 16 << 20]).unwrap();
     setup.settings.topic_defaults.segment_bytes = rng.choice([4 << 10, 100 << 10, 1 << 30]).unwrap();
     setup.settings.replica_lag_time_max = rng.choice([millis(500), seconds(2), seconds(10)]).unwrap();
+    setup.settings.retention_check_interval = seconds(2);
     setup
 }
 
@@ -59,16 +66,35 @@ async fn suffer(cluster: &Cluster) {
     let mut rng = cluster.world.rng("topics");
     let all_synced = rng.u32(..3) > 0;
     let mut logs = cluster.create(topic("synced", rng.i32(1..3), &[])).await;
-    logs.extend(cluster.create(topic("other", 1, if all_synced { &[] } else { &[UNSYNCED] })).await);
+    let configs = [(!all_synced).then_some(UNSYNCED), rng.bool().then_some(("retention.bytes", "20000"))];
+    logs.extend(cluster.create(topic("other", 1, &Vec::from_iter(configs.into_iter().flatten()))).await);
 
-    let load = Load::on(cluster, &logs);
+    let mut load = Load::on(cluster, &logs);
+    load.add(cluster, &logs[0], churn);
     let mut nemesis = Nemesis { cluster, rng: cluster.world.rng("faults"), all_synced, forgetful: None };
-    for _ in 0..15 {
+    for _ in 0..20 {
         nemesis.strike().await;
     }
     cluster.settle().await;
     load.finish().await;
     cluster.verify().await;
+}
+
+/// Creates a topic, writes to it and deletes it, again and again, so that faults find logs coming and going.
+async fn churn(mut worker: Worker) {
+    let client = worker.log.client.clone();
+    let deletion = DeleteTopicState::default().with_name(Some(topic_name("churn")));
+    let deletion = DeleteTopicsRequest::default().with_topics(vec![deletion]).with_timeout_ms(2000);
+    while worker.rest(3000).await {
+        for partition in client.create_topic(topic("churn", 2, &[])).await.unwrap_or_default() {
+            let Ok(mut leader) = client.connect_to_leader(&partition).await else { continue };
+            let mut batch = Builder::new(Codec::None);
+            batch.push(Timestamp(EPOCH_MS), None, Some(&vec![0; worker.rng.usize(..200_000)]), &[]);
+            _ = leader.send_batch(&partition, batch.finish().bytes, Acks::Leader, 2000).await;
+        }
+        worker.rest(1000).await;
+        _ = client.call(&deletion).await;
+    }
 }
 
 /// Deals out only the faults that the topics' durability promises to survive.
@@ -108,7 +134,15 @@ impl Nemesis<'_> {
             12 => cluster.world.cut(node, &cluster.clients),
             13 => node.stall(&[self.rng.choice([Queue::Journal, Queue::Write, Queue::Metadata]).unwrap()]),
             14 => self.recover().await,
-            _ => cluster.world.heal_all(),
+            // Far less than the hour by which a record's timestamp may be ahead.
+            15 => node.shift_clock(self.rng.i64(-60_000..60_000)),
+            // Dying again in the middle of recovery.
+            _ => {
+                let fault = if self.all_synced { DiskFault::PowerCut } else { DiskFault::Kill };
+                node.kill();
+                node.plant(fault, "", self.rng.u32(..30));
+                node.start();
+            }
         }
         let longest_ms = self.rng.choice([30, 500, 4000]).unwrap();
         cluster.sleep(millis(self.rng.u64(..longest_ms))).await;
@@ -117,7 +151,8 @@ impl Nemesis<'_> {
         if self.rng.u32(..3) == 0 {
             cluster.world.heal_all();
         }
-        cluster.sleep(millis(self.rng.u64(..1500))).await;
+        let longest_ms = self.rng.choice([100, 2000]).unwrap();
+        cluster.sleep(millis(self.rng.u64(..longest_ms))).await;
     }
 
     async fn recover(&mut self) {

@@ -35,8 +35,10 @@ impl Load {
         for log in logs {
             load.add(cluster, log, write_idempotently);
             load.add(cluster, log, write_without_retries);
-            load.add(cluster, log, read);
             load.add(cluster, log, watch_the_end);
+            if !log.is_trimmed {
+                load.add(cluster, log, read);
+            }
         }
         load
     }
@@ -98,7 +100,8 @@ async fn write_idempotently(mut worker: Worker) {
 async fn write_without_retries(mut worker: Worker) {
     while worker.rest(300).await {
         let Ok(leader) = worker.log.client.connect_to_leader(&worker.log.partition).await else { continue };
-        let mut offer = Offer::new(&worker.log, leader, Acks::All, worker.rng.choice([20, 2000]).unwrap());
+        let acks = worker.rng.choice([Acks::All, Acks::Leader]).unwrap();
+        let mut offer = Offer::new(&worker.log, leader, acks, worker.rng.choice([20, 2000]).unwrap());
         while worker.rest(400).await {
             let exchange = async {
                 offer.send(worker.shape()).await?;

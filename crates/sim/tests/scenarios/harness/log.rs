@@ -30,7 +30,9 @@ pub type Values = Vec<(i64, Vec<u8>)>;
 #[derive(Clone)]
 pub struct Log {
     pub partition: Partition,
-    pub(super) client: Client,
+    pub client: Client,
+    /// Retention deletes its oldest records, so a copy may start anywhere.
+    pub(super) is_trimmed: bool,
     history: Arc<Mutex<History>>,
     writers: Arc<AtomicU64>,
 }
@@ -47,8 +49,8 @@ impl Shape {
 }
 
 impl Log {
-    pub(super) fn new(partition: Partition, client: &Client) -> Self {
-        Self { partition, client: client.clone(), history: Arc::default(), writers: Arc::default() }
+    pub(super) fn new(partition: Partition, client: &Client, is_trimmed: bool) -> Self {
+        Self { partition, client: client.clone(), is_trimmed, history: Arc::default(), writers: Arc::default() }
     }
 
     pub fn id(&self) -> PartitionId {
@@ -118,7 +120,8 @@ impl Log {
 
     pub(super) fn check_copy(&self, name: &str, copy: Values) {
         let mut history = self.history.lock();
-        history.final_copy(name, &copy);
+        let start = copy.first().filter(|_| self.is_trimmed).map_or(0, |(offset, _)| *offset);
+        history.final_copy(name, start, &copy);
         let anomalies = history.take_anomalies();
         let (count, first) = (anomalies.len(), &anomalies[..anomalies.len().min(5)]);
         assert!(count == 0, "{} has {count} anomalies after a look at {name}, first {first:?}", self.partition);

@@ -16,7 +16,7 @@ use sortie_protocol::messages::create_topics_request::{
 };
 use sortie_sim::{Machine, Trace, Traffic, World};
 
-pub use self::load::Load;
+pub use self::load::{Load, Worker};
 pub use self::log::{Log, Offer, Shape};
 pub use self::node::Node;
 
@@ -147,8 +147,10 @@ impl Cluster {
 
     /// Creates a topic whose partitions [`Cluster::verify`] will check.
     pub async fn create(&self, topic: CreatableTopic) -> Vec<Log> {
+        let is_trimmed = topic.configs.iter().any(|config| config.name.starts_with("retention."));
         let partitions = self.client.create_topic(topic).await.unwrap();
-        let logs = Vec::from_iter(partitions.into_iter().map(|partition| Log::new(partition, &self.client)));
+        let logs =
+            Vec::from_iter(partitions.into_iter().map(|partition| Log::new(partition, &self.client, is_trimmed)));
         self.logs.borrow_mut().extend(logs.clone());
         logs
     }
@@ -204,7 +206,9 @@ impl Cluster {
         self.settle().await;
         let mut replicas = Vec::new();
         for log in &logs {
-            log.check_copy("the leader's answers", log.read_all().await);
+            if !log.is_trimmed {
+                log.check_copy("the leader's answers", log.read_all().await);
+            }
             replicas.push(self.nodes[0].sees(log, |_| true).await.replicas);
         }
         self.nodes.iter().for_each(|node| node.kill());
