@@ -75,9 +75,10 @@ async fn run_node(settings: Arc<Settings>) -> Result<()> {
             () = signals.next() => Ok(()),
             failure = announce_and_serve(node, &settings) => failure,
         },
-        Err(error) => {
-            Err(anyhow!("cannot listen on {}: {error}; choose another with --http-listen", settings.http_listen))
-        }
+        Err(error) => Err(anyhow!(
+            "cannot listen on {}: {error}; choose another address with --http-listen",
+            settings.http_listen
+        )),
     };
     if outcome.is_ok() {
         tracing::info!("stopping; a second signal exits at once");

@@ -46,6 +46,17 @@ fn a_node_that_waits_for_its_peers_is_live_but_not_ready_and_stops_cleanly() {
 }
 
 #[test]
+fn a_second_signal_cuts_a_handover_short() {
+    let mut cluster = Cluster::start(3);
+    // With its peers frozen, a handover takes as long as it is allowed to.
+    cluster.nodes[1..].iter_mut().for_each(|node| node.process().signal(Signal::STOP));
+    let process = cluster.nodes[0].process();
+    [Signal::STOP, Signal::TERM, Signal::INT, Signal::CONT].into_iter().for_each(|signal| process.signal(signal));
+    assert_eq!(process.wait().code(), Some(1));
+    assert!(process.stderr().contains("error: stopped at once by a second signal"));
+}
+
+#[test]
 fn dev_runs_three_nodes_that_end_with_it() {
     let (ports, dir) = (Ports::claim(), TempDir::new().unwrap());
     let start = || Process::spawn(sortie().args(["dev", "--port", &ports.first.to_string()]).current_dir(&dir));
