@@ -15,7 +15,7 @@ use sortie_protocol::messages::produce_response::{
 use sortie_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 use sortie_protocol::wire::{self, Head};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, PartitionId, Timestamp};
-use sortie_replica::{Acks, Commit, LocalTopic, Partition};
+use sortie_replica::{Acks, Appended, Commit, LocalTopic, Partition};
 
 use super::{Context, is, respond};
 use crate::connection::Closed;
@@ -67,7 +67,12 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
                         rejection.error
                     })?;
                 cx.broker.replicas.room().await;
-                let appended = partition.append_at(&batch, *acks, None, now)?;
+                let appended = match partition.append_at(&batch, *acks, None, now) {
+                    Err(error) if error.code() == ErrorCode::OutOfOrderSequenceNumber => {
+                        Box::pin(append_if_still_leading(partition, &batch, *acks)).await?
+                    }
+                    appended => appended?,
+                };
                 (result.base_offset, result.log_start_offset) = (appended.base.0, appended.log_start.0);
                 if rules.log_append_time {
                     result.log_append_time_ms = appended.max_timestamp.0;
@@ -93,6 +98,14 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
         waiting.response.responses.push(response.with_partition_responses(results));
     }
     Ok((request.acks != 0).then_some(waiting))
+}
+
+/// A leader that does not yet know that it was deposed sees a gap where the producer wrote to its successor. Producers
+/// give up on a gap, or start afresh and may then write a batch twice, so only a confirmed leader reports one (R14).
+async fn append_if_still_leading(partition: &Partition, batch: &Checked, acks: Acks) -> Result<Appended, ApiError> {
+    let epoch = partition.bounds(None)?.leader_epoch;
+    partition.confirm_leadership(epoch).await?;
+    partition.append(batch, acks, Some(epoch))
 }
 
 fn target(

@@ -60,6 +60,20 @@ fn p2_a_second_batch_cannot_overtake_the_first_before_or_after_an_election() {
 }
 
 #[test]
+fn r14_a_deposed_leader_does_not_call_a_producer_out_of_order() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, _]) = cluster.trio(&[]).await;
+        let mut deposed = a.connect().await;
+        let id = new_producer_id(&mut deposed).await;
+        assert_eq!(send(&mut deposed, &log, id, 0).await, Ok(Offset(0)));
+        cluster.isolate(a);
+        b.leads(&log).await;
+        assert_eq!(send(&mut b.connect().await, &log, id, 1).await, Ok(Offset(1)));
+        assert_eq!(send(&mut deposed, &log, id, 2).await, Err(ErrorCode::NotLeaderOrFollower));
+    });
+}
+
+#[test]
 fn p4_a_batch_that_was_truncated_away_is_written_when_it_is_retried() {
     run(Setup::nodes(3), async |cluster| {
         let (log, [a, b, c]) = cluster.trio(&[]).await;
