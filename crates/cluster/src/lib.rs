@@ -189,8 +189,8 @@ impl Cluster {
                 _ = node.command::<()>(Command::ShutDown(me.id, me.epoch), node.usual_deadline()).await;
             }
             let (image, voters) = (node.image(), node.raft.quorum().voters);
-            let mut heirs = image.brokers().filter(|broker| broker.is_active() && voters.contains(&broker.disk));
-            if let Some(heir) = heirs.find(|broker| node.verdict(broker) == Verdict::Alive)
+            let heirs = image.brokers().filter(|b| b.id != me.id && b.is_active() && voters.contains(&b.disk));
+            if let Some(heir) = heirs.min_by_key(|broker| node.verdict(broker) != Verdict::Alive)
                 && node.raft.is_leader()
             {
                 node.raft.transfer_leadership(heir.disk).await;

@@ -1,9 +1,11 @@
 //! Scenarios that run whole nodes on the simulator. The library's documentation says how to choose seeds and see logs.
 
 mod admin;
+mod controller;
 mod disk;
 mod faults;
 mod groups;
 mod harness;
 mod producers;
 mod replication;
+mod storage;
