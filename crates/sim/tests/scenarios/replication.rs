@@ -20,6 +20,13 @@ fn never_fencing() -> Setup {
     impatient().set("broker.session.timeout.ms", "600000")
 }
 
+/// Goes straight to the leader. A client might wait on a paused node for so long that this one gives up by itself.
+async fn write_at(log: &Log, leader: &Node, acks: Acks, count: usize) {
+    for _ in 0..count {
+        log.offer(leader, acks).await.answer().await.unwrap();
+    }
+}
+
 /// Commits a record of which only the leader knows that it is committed. It stays so until the links heal.
 async fn commit_in_secret(cluster: &Cluster, log: &Log, leader: &Node, followers: &[&Node]) {
     followers.iter().for_each(|follower| cluster.hold(REPLICATION, follower, &[leader]));
@@ -32,7 +39,7 @@ async fn commit_in_secret(cluster: &Cluster, log: &Log, leader: &Node, followers
 
 async fn drop_from_isr(cluster: &Cluster, log: &Log, leader: &Node, follower: &Node) {
     cluster.hold(REPLICATION, leader, &[follower]);
-    log.offer(leader, Acks::Leader).await.answer().await.unwrap();
+    write_at(log, leader, Acks::Leader, 1).await;
     leader.sees(log, |state| !state.isr.contains(&follower.id())).await;
 }
 
@@ -68,13 +75,14 @@ fn r1_followers_that_restart_before_learning_the_high_watermark_keep_the_record(
 }
 
 #[test]
-fn r2_replicas_agree_after_four_leaders_each_kept_a_write_to_itself() {
+fn r2_replicas_agree_after_four_leaders_each_kept_its_writes_to_itself() {
     run(Setup::nodes(3), async |cluster| {
         let (log, [mut leader, ..]) = cluster.trio(&[]).await;
         log.write(3).await;
         hold_all_replication(cluster);
-        for _ in 0..4 {
-            log.offer(leader, Acks::Leader).await.answer().await.unwrap();
+        // The third epoch is the longest, so that the fourth leader's log could pass for a prefix of it.
+        for writes in [1, 1, 3, 1] {
+            write_at(&log, leader, Acks::Leader, writes).await;
             leader.kill();
             let witness = cluster.nodes.iter().find(|node| node.is_running()).unwrap();
             let next = successor(cluster, &log, leader, witness).await;
@@ -91,9 +99,7 @@ fn r3_an_old_leaders_long_tail_counts_for_nothing() {
         let (log, [a, b, c]) = cluster.trio(&[]).await;
         log.write(3).await;
         cluster.hold(REPLICATION, a, &[b, c]);
-        for _ in 0..30 {
-            log.offer(a, Acks::Leader).await.answer().await.unwrap();
-        }
+        write_at(&log, a, Acks::Leader, 30).await;
         a.cut_power();
         b.leads(&log).await;
         log.write(2).await;
@@ -118,7 +124,7 @@ fn r4_records_held_across_two_elections_are_not_appended() {
         let (log, [a, b, c]) = cluster.trio(&[]).await;
         log.write(3).await;
         cluster.hold(REPLICATION, a, &[b, c]);
-        log.offer(a, Acks::Leader).await.answer().await.unwrap();
+        write_at(&log, a, Acks::Leader, 1).await;
         a.pause();
         b.leads(&log).await;
         a.resume();
@@ -153,7 +159,7 @@ fn r5_a_reader_is_told_of_truncation_after_an_unclean_election_only() {
             let epoch = a.leads(&log).await.leader_epoch;
             a.cut_power();
             let leader = successor(cluster, &log, a, b).await;
-            log.offer(leader, Acks::Leader).await.answer().await.unwrap();
+            write_at(&log, leader, Acks::Leader, 1).await;
             assert_eq!(end_of_epoch(&log, leader, epoch).await, Offset(if clean { 5 } else { 3 }));
         });
     }
@@ -304,7 +310,7 @@ fn r13_a_write_that_waits_on_a_deposed_leader_fails_though_the_log_passes_its_of
         cluster.sleep(millis(200)).await;
         a.pause();
         b.leads(&log).await;
-        log.write(5).await;
+        write_at(&log, b, Acks::All, 5).await;
         cluster.settle().await;
         assert_eq!(waiting.answer().await.unwrap_err().code(), Some(ErrorCode::NotLeaderOrFollower));
         cluster.verify().await;
@@ -321,7 +327,7 @@ fn r14_an_isolated_leader_does_not_answer_with_an_old_end_offset() {
         a.pause();
         cluster.isolate(a);
         b.leads(&log).await;
-        log.write(2).await;
+        write_at(&log, b, Acks::All, 2).await;
         a.resume();
         assert!(log.end_offset(&mut attached).await.unwrap_err().is_retriable());
 
