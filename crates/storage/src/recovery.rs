@@ -10,7 +10,7 @@ use sortie_host::{BLOCK, Disk, Host, Queue};
 
 use crate::checkpoint::Checkpoints;
 use crate::journal::{Body, End, Entry, Journal, Outbox, Ring};
-use crate::layout::{JOURNAL, LOGS, MANIFEST};
+use crate::layout::{JOURNAL, LOGS, MANIFEST, number_in};
 use crate::log::{Change, Contents, Log};
 use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take};
 use crate::memory::Memory;
@@ -87,6 +87,14 @@ fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<
 }
 
 fn create(disk: &dyn Disk) -> io::Result<()> {
+    let names = disk.list("")?;
+    let has = |name| names.iter().any(|found| found == name);
+    if has("meta.properties") {
+        return Err(io::Error::other("it holds Apache Kafka's data, which Sortie cannot open"));
+    }
+    if has(LOGS) && !has(JOURNAL) && disk.list(LOGS)?.iter().any(|name| number_in(name).is_none()) {
+        return Err(io::Error::other(format!("its folder {LOGS} holds another program's files")));
+    }
     disk.create_dir(LOGS)?;
     let journal = disk.open_or_create(JOURNAL)?;
     if journal.size()? > 0 || !disk.list(LOGS)?.is_empty() {

@@ -22,7 +22,7 @@ use crate::harness::{CONTROL, Setup, eventually, millis, run, seconds, topic, to
 const OFFSETS: &str = "__consumer_offsets";
 
 /// Runs against a cluster of one.
-fn like_kafka(test: impl AsyncFn(&mut Connection)) {
+pub fn like_kafka(test: impl AsyncFn(&mut Connection)) {
     let Ok(address) = std::env::var("SORTIE_COMPARE_WITH") else {
         return run(Setup::nodes(1).seeds(1), async |cluster| test(&mut cluster.nodes[0].connect().await).await);
     };
@@ -31,11 +31,11 @@ fn like_kafka(test: impl AsyncFn(&mut Connection)) {
     });
 }
 
-fn versions<R: Request>() -> RangeInclusive<i16> {
+pub fn versions<R: Request>() -> RangeInclusive<i16> {
     R::VERSIONS.min..=R::VERSIONS.max
 }
 
-fn code(wire: i16) -> Option<ErrorCode> {
+pub fn code(wire: i16) -> Option<ErrorCode> {
     ErrorCode::try_from_code(wire)
 }
 
@@ -43,7 +43,7 @@ fn creation(topics: Vec<CreatableTopic>) -> CreateTopicsRequest {
     CreateTopicsRequest::default().with_topics(topics).with_timeout_ms(10_000)
 }
 
-async fn create(broker: &mut Connection, topic: CreatableTopic) -> CreatableTopicResult {
+pub async fn create(broker: &mut Connection, topic: CreatableTopic) -> CreatableTopicResult {
     broker.call(&creation(vec![topic])).await.unwrap().topics.remove(0)
 }
 

@@ -7,5 +7,7 @@ mod faults;
 mod groups;
 mod harness;
 mod producers;
+mod records;
 mod replication;
+mod retention;
 mod storage;

@@ -131,17 +131,15 @@ impl Log {
         self: &Arc<Self>,
         offsets: Range<Offset>,
     ) -> io::Result<Option<(Offset, Timestamp)>> {
-        let in_last_segment = self.cut_at(offsets.end).await?.0.max_timestamp_before;
-        let whole = |segment: &&Segment| segment.end <= offsets.end;
-        let largest = self
-            .lock()
-            .state
-            .contents
-            .segments
-            .iter()
-            .filter(whole)
-            .map(|s| s.max_timestamp)
-            .fold(in_last_segment, Ord::max);
+        let within = |segment: &Segment| offsets.start <= segment.base && segment.end <= offsets.end;
+        let whole = self.lock().state.contents.segments.iter().filter(|s| within(s)).map(|s| s.max_timestamp).max();
+        let mut largest = whole.unwrap_or(Place::NO_TIMESTAMP);
+        for edge in [offsets.start, offsets.end] {
+            let choose = |log: &LogGuard| log.state.contents.segment_holding(edge).filter(|s| !within(s)).copied();
+            let offsets = offsets.clone();
+            let found = self.on_disk(choose, move |view, disk| view.open(disk)?.max_timestamp(&offsets)).await?;
+            largest = found.map_or(largest, |found| found.max(largest));
+        }
         self.find_time(largest, offsets).await
     }
 

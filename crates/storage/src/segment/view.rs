@@ -116,6 +116,17 @@ impl Reader<'_> {
         }
     }
 
+    /// The largest timestamp of the batches within `offsets`.
+    pub fn max_timestamp(&mut self, offsets: &Range<Offset>) -> io::Result<Timestamp> {
+        let (start, end) = (self.seek(offsets.start)?, self.seek(offsets.end)?);
+        if start.max_timestamp_before < end.max_timestamp_before {
+            return Ok(end.max_timestamp_before);
+        }
+        // The segment's largest lies before the start, and hides the others from the index.
+        let start = Place { max_timestamp_before: Place::NO_TIMESTAMP, ..start };
+        Ok(self.walk(start, |place, _| place.position >= end.position)?.max_timestamp_before)
+    }
+
     /// `holds` must be true of some first part of the slots, or else the first slot is returned.
     fn last_slot_where(&mut self, holds: impl Fn(&Place) -> bool) -> io::Result<Place> {
         let (mut low, mut high, mut best) = (0, index::slots(self.view.segment.size), self.slot(0)?);

@@ -1,0 +1,82 @@
+//! Old segments go, on every replica, and nothing else does.
+
+use sortie_client::Error;
+use sortie_protocol::batch::Codec;
+use sortie_protocol::{ErrorCode, Offset};
+
+use crate::harness::{Log, Node, Setup, Shape, eventually, run, seconds};
+
+const LARGE: Shape = Shape { records: 1, record_bytes: 300_000, codec: Codec::None };
+const SMALL_SEGMENTS: (&str, &str) = ("segment.bytes", "1048576");
+
+async fn write_large(log: &Log, batches: usize) {
+    let mut writer = log.writer().await;
+    (0..batches).for_each(|_| writer.push(LARGE));
+    writer.flush().await;
+}
+
+/// Waits until the node has just this many segment files.
+async fn has_segments(node: &Node, count: usize) {
+    let look = async || {
+        let disk = node.disk();
+        let files = disk.list("logs").unwrap().into_iter().flat_map(|dir| disk.list(&format!("logs/{dir}")).unwrap());
+        let segments: Vec<_> = files.filter(|name| name.ends_with(".log")).collect();
+        if segments.len() == count { Ok(()) } else { Err(format!("{node} has {segments:?}")) }
+    };
+    eventually(look).await;
+}
+
+async fn starts_at(leader: &Node, log: &Log, start: i64) {
+    let mut connection = leader.connect().await;
+    let before = connection.fetch(&log.partition, Offset(start - 1), 0).await.map(drop);
+    assert!(matches!(&before, Err(Error::Refused(error)) if error.code() == ErrorCode::OffsetOutOfRange), "{before:?}");
+    let first =
+        connection.fetch(&log.partition, Offset(start), 0).await.unwrap().records.first().map(|record| record.offset);
+    assert_eq!(first, (Offset(start) < log.known_end()).then_some(Offset(start)));
+}
+
+#[test]
+fn r16_a_follower_that_was_down_past_the_retention_starts_again_at_the_leaders_start() {
+    run(Setup::nodes(3).set("log.retention.check.interval.ms", "3600000"), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[SMALL_SEGMENTS, ("retention.bytes", "1500000")]).await;
+        cluster.forget(&log);
+        let mut early = log.writer().await;
+        early.push(LARGE);
+        early.flush().await;
+        c.kill();
+        // Three batches fill a segment, and size is checked at each roll.
+        write_large(&log, 15).await;
+        starts_at(a, &log, 9).await;
+        c.ready().await;
+        b.stop().await;
+        a.stop().await;
+        b.start();
+        c.sees(&log, |state| state.leader == Some(c.id()) && state.isr.len() == 2).await;
+        starts_at(c, &log, 9).await;
+        // Its only batch is gone, but not its sequence number (P3).
+        early.push(LARGE);
+        assert_eq!(early.next().await, Some(Offset(16)));
+        cluster.sleep(seconds(70)).await;
+        has_segments(c, 3).await;
+    });
+}
+
+#[test]
+fn an_idle_topic_expires_whole_on_every_replica_and_goes_on_at_the_same_offset() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[SMALL_SEGMENTS, ("retention.ms", "100000")]).await;
+        cluster.forget(&log);
+        write_large(&log, 5).await;
+        cluster.sleep(seconds(80)).await;
+        has_segments(a, 2).await;
+        cluster.sleep(seconds(60)).await;
+        for node in [a, b, c] {
+            has_segments(node, 0).await;
+            node.cut_power();
+        }
+        cluster.settle().await;
+        log.write(1).await;
+        assert_eq!(log.known_end(), Offset(6));
+        starts_at(cluster.node(a.state(&log).await.unwrap().leader.unwrap()), &log, 5).await;
+    });
+}
