@@ -46,15 +46,17 @@ impl LogFile {
             }
             None => return Err(damaged("has a damaged header")),
         }
-        let (mut steps, mut end) = (Vec::new(), HEADER_BYTES);
+        let (mut steps, mut last, mut end) = (Vec::new(), HEADER_BYTES, HEADER_BYTES);
         while let Some(payload) = payload_at(&bytes, end) {
             steps.extend(postcard::from_bytes::<Vec<Step>>(payload).map_err(|_| damaged("cannot be decoded"))?);
-            end += FRAME_HEADER_BYTES + payload.len();
+            (last, end) = (end, end + FRAME_HEADER_BYTES + payload.len());
         }
         if end == HEADER_BYTES || (end..bytes.len()).any(|later| payload_at(&bytes, later).is_some()) {
             return Err(damaged(&format!("is damaged at byte {end}")));
         }
-        // A killed process may have left a frame, or a rename, that is only in the page cache.
+        // The last frame or rename may be only in the page cache. If the frame's sync failed, no later sync saves it
+        // unless it is written again (D1).
+        file.write_at(last as u64, &bytes[last..end])?;
         file.set_size(end as u64)?;
         file.sync()?;
         disk.sync_dir(DIRECTORY)?;

@@ -201,6 +201,8 @@ fn config(settings: &Settings) -> Config {
         election_timeout_min,
         election_timeout_max: election_timeout_min * 3 / 2,
         enable_pre_vote: Some(true),
+        // A former leader would campaign at its start without a pre-vote, and unseat its successor.
+        enable_leader_restore: Some(false),
         backoff: Some("100ms".to_owned()),
         // One entry can touch every partition, so few are kept.
         snapshot_policy: SnapshotPolicy::LogsSinceLast(256),

@@ -1,6 +1,8 @@
 use std::collections::BTreeSet;
 
 use futures_util::future::join_all;
+use sortie_host::Queue;
+use sortie_sim::DiskFault;
 
 use super::*;
 
@@ -20,6 +22,38 @@ fn a_killed_node_is_replaced_sooner_than_any_timeout_even_if_it_was_the_controll
             promptly(1000, witness.sees(|image| has_leaders_other_than(image, victim.id()))).await;
         });
     }
+}
+
+#[test]
+fn a_controller_that_restarts_does_not_unseat_its_successor() {
+    simulate(10, async |world| {
+        let members = Member::three(world).await;
+        world.sleep(millis(1000)).await;
+        let [old, witness, _] = by_role(&members);
+        old.kill();
+        witness.sees(|image| !image.is_active(old.id())).await;
+        let term = witness.cluster().node.raft.term();
+        old.join().await.unwrap();
+        world.sleep(millis(3000)).await;
+        assert!(witness.cluster().node.raft.term() == term);
+    });
+}
+
+#[test]
+fn d1_a_failed_sync_stops_the_node_and_leaves_no_hole_in_the_log() {
+    simulate(5, async |world| {
+        let lone = Member::new(world, 1, &[]);
+        lone.join().await.unwrap();
+        lone.plant(DiskFault::FailSync, "raft/log", 0);
+        assert!(lone.create("doubtful", 1000, 1000).await.is_err());
+        assert_eq!(lone.take_halts().len(), 1);
+
+        lone.join().await.unwrap();
+        let id = lone.create("orders", 1, 1000).await.unwrap().id.unwrap();
+        lone.cut_power();
+        lone.join().await.unwrap();
+        assert!(lone.image().topic(id).is_some());
+    });
 }
 
 #[test]
@@ -55,7 +89,7 @@ fn slow_disks_and_brief_pauses_bring_no_election_and_no_fencing() {
             world.sleep(millis(1000)).await;
         }
         let version = members[0].image().version();
-        members.iter().for_each(|member| member.stall(&[sortie_host::Queue::Metadata]));
+        members.iter().for_each(|member| member.stall(&[Queue::Metadata]));
         assert!(members[1].create("orders", 1, 10_000).await.is_err());
         members.iter().for_each(|member| member.stall(&[]));
         members[1].create("later", 1, 5000).await.unwrap();
@@ -156,7 +190,7 @@ async fn churn(world: &World) {
         match rng.usize(..8) {
             0 => member.kill(),
             1 => member.cut_power(),
-            2 => member.plant(sortie_sim::DiskFault::PowerCut, "raft", rng.u32(..4)),
+            2 => member.plant(DiskFault::PowerCut, "raft", rng.u32(..4)),
             3 if !std::ptr::eq(member, other) => world.cut(member, other),
             4 => world.heal_all(),
             _ => {
