@@ -12,7 +12,7 @@ use sortie_protocol::{
 use sortie_sim::{DiskFault, Machine, Rng};
 use sortie_storage::{LastStop, Log, LogConfig, Options, Read, Storage};
 
-use crate::harness::{millis, seconds};
+use crate::harness::{Setup, millis, run, seconds};
 
 const SMALL: Options = Options { journal_bytes: 1 << 20, tail_bytes: 256 << 10 };
 
@@ -315,5 +315,48 @@ fn d4_a_damaged_or_missing_index_is_rebuilt() {
         });
         work.await.unwrap();
         assert_eq!(file.size().unwrap(), size);
+    });
+}
+
+#[test]
+fn an_unsynced_log_is_still_synced_by_count_and_by_time() {
+    let by_count = LogConfig { flush_messages: 10, ..LogConfig::default() };
+    let by_time = LogConfig { flush_messages: i64::MAX, flush_ms: Some(250), ..LogConfig::default() };
+    for seed in sortie_sim::seeds(5) {
+        sortie_sim::run(seed, async |world| {
+            for (name, config, at_least) in [("count", by_count, 20), ("time", by_time, 22)] {
+                let machine = world.machine(name);
+                let work = machine.run(async move |host| {
+                    let storage = Storage::open(&host, SMALL).await.unwrap();
+                    let log = open_log(&storage, 0);
+                    log.lock().configure(config);
+                    for at in 0..25 {
+                        host.sleep(millis(100)).await;
+                        append(&host, &log, &batch(at, 100, 0));
+                        until_stored(&host, &log).await;
+                    }
+                });
+                work.await.unwrap();
+                machine.cut_power();
+                assert!(reopen(&machine).await.unwrap().1 >= at_least, "by {name}");
+            }
+        });
+    }
+}
+
+#[test]
+fn c3_a_log_that_the_metadata_does_not_explain_is_moved_aside_and_not_deleted() {
+    run(Setup::nodes(1), async |cluster| {
+        let node = &cluster.nodes[0];
+        node.stop().await;
+        fill(node, 3, Finish::AtOnce).await;
+        node.ready().await;
+        cluster.sleep(seconds(5)).await;
+        node.cut_power();
+        let disk = node.disk();
+        let dir = format!("unexplained/{}", disk.list("unexplained").unwrap()[0]);
+        let segment = disk.open(&format!("{dir}/{}", disk.list(&dir).unwrap()[0])).unwrap();
+        assert_eq!(segment.size().unwrap() as usize, 3 * batch(0, 10_000, 0).bytes.len());
+        assert!(node.stored().await.is_empty());
     });
 }
