@@ -16,6 +16,8 @@ use super::Context;
 
 /// For a request that sets no timeout. librdkafka means by that "start the work, and do not wait for it".
 const DEFAULT_WAIT: Duration = Duration::from_secs(5);
+/// As in Kafka. The answer lists every setting of every topic, so it is a hundred times the size of the request.
+const MOST_TOPICS: usize = 10_000;
 
 pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let wanted = once_each(&request.topics, |topic| &topic.name);
@@ -39,6 +41,10 @@ pub(super) async fn create(
     validate_only: bool,
     deadline: Instant,
 ) -> Vec<Result<CreatedTopic, ApiError>> {
+    if topics.len() > MOST_TOPICS {
+        let error = ApiError::new(ErrorCode::PolicyViolation, "one request may create at most 10,000 topics");
+        return vec![Err(error); topics.len()];
+    }
     let accepted: Vec<_> = topics.iter().flatten().cloned().collect();
     let outcomes = if accepted.is_empty() {
         Vec::new()

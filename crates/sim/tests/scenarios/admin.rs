@@ -259,6 +259,9 @@ fn create_topics_refuses_mistakes_and_validates_without_creating() {
             assert_eq!(code(result.error_code), Some(expected), "{topic:?}");
             assert!(result.error_message.is_some_and(|message| !message.is_empty()));
         }
+        let too_many = creation((0..10_001).map(|number| topic(&format!("t{number}"), 1, &[])).collect());
+        let results = broker.call(&too_many.with_validate_only(true)).await.unwrap().topics;
+        assert!(results.iter().all(|result| code(result.error_code) == Some(PolicyViolation)));
 
         let request = creation(vec![topic("fine", -1, &[]), topic("wrong", 1, &[]), topic("wrong", 2, &[])]);
         let results = broker.call(&request.with_validate_only(true)).await.unwrap().topics;
