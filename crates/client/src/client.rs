@@ -36,7 +36,7 @@ impl Client {
         Connection::open(&self.host, address, self.timeout).await
     }
 
-    /// Asks the first bootstrap broker that can be reached. They take turns, so a retry escapes one that is out of date.
+    /// Asks the first bootstrap broker that answers. They take turns, so a retry escapes one that is out of date.
     pub async fn call<R: Request>(&self, request: &R) -> Result<R::Response, Error> {
         let mut untried = self.bootstrap.len();
         loop {

@@ -8,7 +8,7 @@ use sortie_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use sortie_protocol::messages::list_offsets_request::{ListOffsetsPartition, ListOffsetsTopic};
 use sortie_protocol::messages::produce_request::{PartitionProduceData, TopicProduceData};
 use sortie_protocol::messages::{FetchRequest, ListOffsetsRequest, ProduceRequest, TopicName};
-use sortie_protocol::{LeaderEpoch, Offset, Timestamp, TopicId, batch};
+use sortie_protocol::{Offset, Timestamp, TopicId, batch};
 
 use crate::{Connection, Error, Pending};
 
@@ -33,7 +33,6 @@ pub enum Acks {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Record {
     pub offset: Offset,
-    pub leader_epoch: LeaderEpoch,
     pub timestamp: Timestamp,
     pub key: Option<Vec<u8>>,
     pub value: Option<Vec<u8>>,
@@ -130,7 +129,6 @@ impl Fetched {
                 if record.offset >= first_wanted && !header.is_control() {
                     self.records.push(Record {
                         offset: record.offset,
-                        leader_epoch: header.leader_epoch,
                         timestamp: record.timestamp,
                         key: record.key.map(Vec::from),
                         value: record.value.map(Vec::from),
