@@ -38,6 +38,7 @@ fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<
                 closed: true,
                 ring: Ring { salt, life: 0, capacity },
                 cursor: 0,
+                synced_to: 0,
                 next_number: 1,
             }
         }
@@ -63,7 +64,8 @@ fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<
     if head.closed {
         head.ring.check_unused(&*file)?;
     } else {
-        let end = head.ring.replay(&*file, head.cursor, |round| replay(&shared, &head, &mut logs, round))?;
+        let end =
+            head.ring.replay(&*file, head.cursor, head.synced_to, |round| replay(&shared, &head, &mut logs, round))?;
         if end == End::Torn {
             *shared.checkpoints.last_stop.lock() = Some(head.stop.max(LastStop::CrashWithTornRound));
         }

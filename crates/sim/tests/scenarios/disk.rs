@@ -1,9 +1,9 @@
-//! Disks that report errors.
+//! Disks that report errors, or lose what was not synced.
 
 use sortie_client::Acks;
 use sortie_sim::DiskFault;
 
-use crate::harness::{Load, Setup, eventually, run, topic};
+use crate::harness::{Load, Setup, UNSYNCED, eventually, run, topic};
 
 #[test]
 fn d1_nothing_is_acknowledged_after_a_failed_sync_and_the_cached_tail_is_not_trusted() {
@@ -41,6 +41,20 @@ fn d2_a_write_or_sync_that_fails_anywhere_stops_that_node_and_loses_nothing() {
         cluster.nodes.iter().for_each(|node| node.cut_power());
         cluster.settle().await;
         load.finish().await;
+        cluster.verify().await;
+    });
+}
+
+#[test]
+fn d3_a_journal_that_loses_unsynced_rounds_from_before_a_checkpoint_is_not_damaged() {
+    run(Setup::nodes(1).seeds(6), async |cluster| {
+        let node = &cluster.nodes[0];
+        let log = cluster.create_on("orders", &[node], &[UNSYNCED]).await;
+        // A block for each round, so a checkpoint comes while the file is still growing.
+        for _ in 0..160 {
+            log.offer(node, Acks::Leader).await.answer().await.unwrap();
+        }
+        node.cut_power();
         cluster.verify().await;
     });
 }

@@ -31,6 +31,8 @@ pub(crate) struct Journal {
     queued: Notify,
     /// The end of the rounds written so far.
     cursor: AtomicU64,
+    /// The end of those that are synced.
+    synced_to: AtomicU64,
     /// The manifest on disk needs no round before this.
     free_to: AtomicU64,
     /// Held while a round is written. `None` once the journal is stopped.
@@ -39,8 +41,8 @@ pub(crate) struct Journal {
 
 impl Journal {
     pub fn new(ring: Ring, file: Arc<dyn File>) -> Self {
-        let (queue, queued, cursor, free_to) = Default::default();
-        Self { ring, queue, queued, cursor, free_to, file: Some(file).into() }
+        let (queue, queued, cursor, synced_to, free_to) = Default::default();
+        Self { ring, queue, queued, cursor, synced_to, free_to, file: Some(file).into() }
     }
 
     pub fn enqueue(&self, log: Arc<Log>) {
@@ -54,6 +56,10 @@ impl Journal {
 
     pub fn cursor(&self) -> u64 {
         self.cursor.load(SeqCst)
+    }
+
+    pub fn synced_to(&self) -> u64 {
+        self.synced_to.load(SeqCst)
     }
 
     pub fn free_to(&self, cursor: u64) {
@@ -83,7 +89,6 @@ pub(crate) async fn run(shared: Arc<Shared>) {
         logs: Vec::new(),
         buffer: None,
         file_size: None,
-        synced_to: 0,
         sealed: true,
         sync_by: None,
         last_round: now,
@@ -113,7 +118,6 @@ struct Writer<'a> {
     logs: Vec<Arc<Log>>,
     buffer: Option<Buffer>,
     file_size: Option<u64>,
-    synced_to: u64,
     /// Every round that has entries is synced, and a later round says so.
     sealed: bool,
     /// When `flush.ms` wants the unsynced rounds synced.
@@ -165,7 +169,7 @@ impl Writer<'_> {
     /// Writes an empty round, to sync the earlier ones or to vouch for them.
     async fn catch_up(&mut self, due: Instant) {
         if self.shared.host.now() >= due {
-            self.sealed = self.synced_to == self.shared.journal.cursor();
+            self.sealed = self.shared.journal.synced_to() == self.shared.journal.cursor();
             self.store(true).await;
             (self.buffer, self.entries) = Default::default();
         }
@@ -188,7 +192,7 @@ impl Writer<'_> {
         let reusable = |buffer: &mut Buffer| buffer.capacity() as u64 >= size && buffer.reset();
         let mut buffer =
             self.buffer.take_if(reusable).unwrap_or_else(|| Buffer::new(size.next_power_of_two() as usize, 0));
-        ring.frame(cursor, self.synced_to, &self.entries, &mut buffer);
+        ring.frame(cursor, journal.synced_to(), &self.entries, &mut buffer);
         self.entries.clear();
 
         let held = journal.file.lock().await;
@@ -214,7 +218,8 @@ impl Writer<'_> {
         (self.buffer, self.file_size) = (Some(buffer), Some(file_size));
         journal.cursor.store(cursor + size, SeqCst);
         if sync {
-            (self.synced_to, self.sync_by) = (cursor + size, None);
+            journal.synced_to.store(cursor + size, SeqCst);
+            self.sync_by = None;
         }
         if journal.used() > ring.capacity / 2 {
             checkpoints.request_unless_running();

@@ -71,10 +71,11 @@ impl Ring {
         &self,
         file: &dyn File,
         mut cursor: u64,
+        synced_to: u64,
         mut visit: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<End> {
         let file_size = file.size()?;
-        if file_size < cursor.min(self.capacity) {
+        if file_size < synced_to.min(self.capacity) {
             return Err(damaged(format!("{JOURNAL} is shorter than the manifest says")));
         }
         let lap_end = cursor + self.capacity;
