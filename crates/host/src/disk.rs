@@ -41,9 +41,6 @@ pub trait File: Send + Sync + 'static {
         Ok(())
     }
 
-    /// A hint that the file will grow through this range. Its size stays as it is.
-    fn reserve(&self, _range: Range<u64>) {}
-
     /// Brings the range into the page cache, so that sending it does not wait for the disk.
     fn load(&self, _range: Range<u64>) -> io::Result<()> {
         Ok(())

@@ -2,6 +2,7 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind};
+#[cfg(target_os = "linux")]
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
@@ -171,28 +172,18 @@ impl File for RealFile {
         Ok(())
     }
 
+    /// Sending the range to nowhere copies nothing, waits for every page, and sets off the kernel's read-ahead.
     #[cfg(target_os = "linux")]
-    fn reserve(&self, range: Range<u64>) {
-        _ = rustix::fs::fallocate(
-            &self.file,
-            rustix::fs::FallocateFlags::KEEP_SIZE,
-            range.start,
-            range.end - range.start,
-        );
-    }
-
-    fn load(&self, range: Range<u64>) -> io::Result<()> {
-        // Reading a byte waits for the window that the kernel reads ahead around it.
-        const WINDOW: u64 = 128 << 10;
-        #[cfg(target_os = "linux")]
-        for start in range.clone().step_by(WINDOW as usize) {
-            let size = std::num::NonZero::new(WINDOW.min(range.end - start));
-            _ = rustix::fs::fadvise(&self.file, start, size, rustix::fs::Advice::WillNeed);
+    fn load(&self, mut range: Range<u64>) -> io::Result<()> {
+        let nowhere = OpenOptions::new().write(true).open("/dev/null")?;
+        while !range.is_empty() {
+            let size = (range.end - range.start) as usize;
+            let sent = rustix::fs::sendfile(&nowhere, &self.file, Some(&mut range.start), size);
+            if self.named(sent.map_err(Into::into))? == 0 {
+                return self.named(Err(ErrorKind::UnexpectedEof.into()));
+            }
         }
-        range
-            .clone()
-            .step_by(WINDOW as usize)
-            .try_for_each(|start| self.read_at((start + WINDOW).min(range.end) - 1, &mut [0]))
+        Ok(())
     }
 
     fn descriptor(&self) -> Option<BorrowedFd<'_>> {
