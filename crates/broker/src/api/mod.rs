@@ -1,22 +1,39 @@
-//! The requests that a node serves. Each has a file, and a row in the table below.
+//! The requests that a node serves. Each has a file, and a row in the table of its family.
 
-mod api_versions;
-mod create_topics;
-mod delete_topics;
-mod describe_cluster;
-pub(crate) mod fetch;
-mod find_coordinator;
-mod heartbeat;
-mod init_producer_id;
-mod join_group;
-mod leave_group;
-mod list_offsets;
-mod metadata;
-mod offset_commit;
-mod offset_fetch;
-mod offset_for_leader_epoch;
-pub(crate) mod produce;
-mod sync_group;
+/// Declares a family's requests: the module that handles each, and its versions.
+macro_rules! requests {
+    ($($module:ident: $request:ident, $min:literal..=$max:literal;)*) => {
+        $(pub(super) mod $module;)*
+
+        pub(super) const SERVED: &[super::Served] = &[$(super::Served {
+            key: <sortie_protocol::messages::$request as sortie_protocol::wire::Request>::KEY,
+            min: $min,
+            max: $max,
+        },)*];
+
+        pub(super) async fn dispatch(
+            cx: &mut Context,
+            head: sortie_protocol::wire::Head,
+            frame: bytes::Bytes,
+            output: &mut sortie_host::Output,
+        ) -> Result<(), crate::connection::Closed> {
+            use sortie_protocol::{messages, wire};
+            $(if super::is::<messages::$request>(head, $min..=$max) {
+                let (client_id, request) = wire::decode_request::<messages::$request>(frame, head.version)?;
+                cx.client_id = client_id;
+                // Boxed, so that a connection's task is not as large as the largest handler.
+                let response = Box::pin($module::handle(cx, request)).await;
+                cx.client_id = None;
+                return super::respond::<messages::$request>(output, head, &response);
+            })*
+            super::unsupported(head, output)
+        }
+    };
+}
+
+mod admin;
+mod groups;
+mod records;
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
@@ -25,54 +42,29 @@ use std::sync::Arc;
 use bytes::Bytes;
 use sortie_host::Output;
 use sortie_protocol::messages::api_versions_response::ApiVersion;
-use sortie_protocol::messages::*;
+use sortie_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 use sortie_protocol::wire::{self, Head, Request};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionId, StrBytes, TopicId, Uuid};
 use sortie_replica::{LocalTopic, Partition};
 
+pub(crate) use self::records::{fetch, produce};
 use crate::Broker;
 use crate::connection::Closed;
 
-macro_rules! requests {
-    ($($module:ident: $request:ty, $min:literal..=$max:literal;)*) => {
-        const SERVED: &[Served] = &[
-            // Older librdkafka compresses only if version 0 is listed, so Kafka lists it too, and refuses it.
-            Served { key: ProduceRequest::KEY, min: 0, max: *produce::VERSIONS.end() },
-            Served { key: FetchRequest::KEY, min: *fetch::VERSIONS.start(), max: *fetch::VERSIONS.end() },
-            $(Served { key: <$request>::KEY, min: $min, max: $max },)*
-        ];
-
-        /// Answers any request but Produce and Fetch, which a connection runs itself.
-        pub(crate) async fn dispatch(cx: &mut Context, head: Head, frame: Bytes, output: &mut Output) -> Result<(), Closed> {
-            $(if is::<$request>(head, $min..=$max) {
-                let (client_id, request) = wire::decode_request::<$request>(frame, head.version)?;
-                cx.client_id = client_id;
-                // Boxed, so that a connection's task is not as large as the largest handler.
-                let response = Box::pin($module::handle(cx, request)).await;
-                cx.client_id = None;
-                return respond::<$request>(output, head, &response);
-            })*
-            unsupported(head, output)
-        }
-    };
+fn served() -> impl Iterator<Item = &'static Served> {
+    [records::STREAMED, records::SERVED, groups::SERVED, admin::SERVED].into_iter().flatten()
 }
 
-requests! {
-    list_offsets: ListOffsetsRequest, 1..=11;
-    metadata: MetadataRequest, 0..=13;
-    offset_commit: OffsetCommitRequest, 2..=10;
-    offset_fetch: OffsetFetchRequest, 1..=10;
-    find_coordinator: FindCoordinatorRequest, 0..=6;
-    join_group: JoinGroupRequest, 0..=9;
-    heartbeat: HeartbeatRequest, 0..=4;
-    leave_group: LeaveGroupRequest, 0..=5;
-    sync_group: SyncGroupRequest, 0..=5;
-    api_versions: ApiVersionsRequest, 0..=5;
-    create_topics: CreateTopicsRequest, 2..=7;
-    delete_topics: DeleteTopicsRequest, 1..=6;
-    init_producer_id: InitProducerIdRequest, 0..=5;
-    offset_for_leader_epoch: OffsetForLeaderEpochRequest, 2..=4;
-    describe_cluster: DescribeClusterRequest, 0..=2;
+/// Answers any request but Produce and Fetch, which a connection runs itself.
+pub(crate) async fn dispatch(cx: &mut Context, head: Head, frame: Bytes, output: &mut Output) -> Result<(), Closed> {
+    let among = |family: &[Served]| family.iter().any(|api| api.key == head.key);
+    if among(records::SERVED) {
+        records::dispatch(cx, head, frame, output).await
+    } else if among(groups::SERVED) {
+        groups::dispatch(cx, head, frame, output).await
+    } else {
+        admin::dispatch(cx, head, frame, output).await
+    }
 }
 
 struct Served {
@@ -145,7 +137,7 @@ fn respond<R: Request>(output: &mut Output, head: Head, response: &R::Response) 
 /// Only a client that asks for versions at too new a version gets an answer, in the oldest, so that it can ask again.
 fn unsupported(head: Head, output: &mut Output) -> Result<(), Closed> {
     let Head { key, version, .. } = head;
-    let own = SERVED.iter().find(|api| api.key == key && key == ApiVersionsRequest::KEY);
+    let own = served().find(|api| api.key == key && key == ApiVersionsRequest::KEY);
     let own = own.ok_or(Closed::Unsupported { key, version })?;
     let response =
         ApiVersionsResponse::default().with_error_code(ErrorCode::UnsupportedVersion.code()).with_api_keys(vec![

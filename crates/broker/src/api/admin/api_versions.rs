@@ -6,14 +6,13 @@ use sortie_protocol::ErrorCode;
 use sortie_protocol::messages::api_versions_response::ApiVersion;
 use sortie_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 
-use super::{Context, SERVED};
+use crate::api::{Context, served};
 
 pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
     if let Err(code) = check(cx, &request) {
         return ApiVersionsResponse::default().with_error_code(code.code());
     }
-    let apis = SERVED
-        .iter()
+    let apis = served()
         .map(|api| ApiVersion::default().with_api_key(api.key).with_min_version(api.min).with_max_version(api.max));
     ApiVersionsResponse::default().with_api_keys(apis.collect())
 }

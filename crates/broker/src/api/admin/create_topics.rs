@@ -35,7 +35,7 @@ pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> Create
 }
 
 /// Creates the topics that are not already refused, and returns once this node serves them. One outcome for each.
-pub(super) async fn create(
+pub(in crate::api) async fn create(
     cx: &Context,
     topics: Vec<Result<NewTopic, ApiError>>,
     validate_only: bool,

@@ -119,7 +119,7 @@ fn is_valid(name: &str) -> bool {
 }
 
 /// Brings this node's image up to date, and says whether it could.
-pub(super) async fn catch_up(cx: &Context) -> bool {
+pub(in crate::api) async fn catch_up(cx: &Context) -> bool {
     let Ok(Ok(image)) = cx.broker.host.timeout(CATCH_UP_WAIT, cx.broker.cluster.catch_up()).await else { return false };
     cx.broker.replicas.reach(&image).await;
     true

@@ -1,0 +1,22 @@
+//! Requests about the records in a node's logs, and their producers.
+
+pub(crate) mod fetch;
+pub(crate) mod produce;
+
+use sortie_protocol::messages::{FetchRequest, ProduceRequest};
+use sortie_protocol::wire::Request;
+
+use super::{Context, Served, is, respond};
+
+/// The two that a connection runs itself.
+pub(super) const STREAMED: &[Served] = &[
+    // Older librdkafka compresses only if version 0 is listed, so Kafka lists it too, and refuses it.
+    Served { key: ProduceRequest::KEY, min: 0, max: *produce::VERSIONS.end() },
+    Served { key: FetchRequest::KEY, min: *fetch::VERSIONS.start(), max: *fetch::VERSIONS.end() },
+];
+
+requests! {
+    list_offsets: ListOffsetsRequest, 1..=11;
+    init_producer_id: InitProducerIdRequest, 0..=5;
+    offset_for_leader_epoch: OffsetForLeaderEpochRequest, 2..=4;
+}
