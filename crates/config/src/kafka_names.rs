@@ -41,7 +41,7 @@ pub(crate) static NAMES: &[(&[&str], Meaning)] = &[
     (&["metadata.log.dir"], Meaning::Refused("metadata is kept in data.dir")),
     (
         &["offsets.topic.replication.factor"],
-        Meaning::Refused("the offsets topic gets three replicas, or as many as fit, so leave it out"),
+        Meaning::Refused("the offsets topic gets at least three replicas, or as many as fit, so leave it out"),
     ),
     (
         &["ssl.", "sasl.", "security.", "listener.", "authorizer.", "super.users"],
@@ -56,11 +56,8 @@ const TUNING: &[&str] = &[
     "fetch.purgatory.purge.interval.requests",
     "group.coordinator.append.linger.ms",
     "group.coordinator.threads",
-    "log.cleaner.backoff.ms",
-    "log.cleaner.dedupe.buffer.size",
     "log.cleaner.io.buffer.load.factor",
     "log.cleaner.io.buffer.size",
-    "log.cleaner.io.max.bytes.per.second",
     "log.cleaner.threads",
     "log.flush.offset.checkpoint.interval.ms",
     "log.flush.scheduler.interval.ms",

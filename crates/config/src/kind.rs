@@ -34,6 +34,7 @@ pub(crate) struct Number {
 pub(crate) enum Unit {
     Count,
     Millis,
+    Minutes,
     Bytes,
 }
 
@@ -59,6 +60,10 @@ pub(crate) const fn count(min: i64, max: i64) -> Kind {
 
 pub(crate) const fn millis(min: i64, max: i64) -> Kind {
     Kind::Number(Number { min, max, unit: Unit::Millis, unlimited: None })
+}
+
+pub(crate) const fn minutes(min: i64, max: i64) -> Kind {
+    Kind::Number(Number { min, max, unit: Unit::Minutes, unlimited: None })
 }
 
 pub(crate) const fn bytes(min: i64, max: i64) -> Kind {
@@ -100,13 +105,20 @@ impl Kind {
         let number = match self {
             // A fraction without a unit is a mistake, which `ByteSize` would round away.
             _ if text.parse::<f64>().is_ok() => None,
-            Self::Number(Number { unit: Unit::Millis, .. }) => {
-                humantime::parse_duration(text).ok().map(|duration| duration.as_millis())
+            Self::Number(Number { unit: Unit::Millis | Unit::Minutes, .. }) => {
+                let millis = humantime::parse_duration(text).ok().map(|duration| duration.as_millis());
+                let step = u128::from(self.millis_per_step());
+                millis.filter(|millis| millis % step == 0).map(|millis| millis / step)
             }
             Self::Number(Number { unit: Unit::Bytes, .. }) => text.parse().ok().map(|size: ByteSize| size.0.into()),
             _ => None,
         };
         number.map_or_else(|| text.to_owned(), |number| number.to_string())
+    }
+
+    /// For a duration, how many milliseconds the number 1 stands for.
+    pub fn millis_per_step(&self) -> u64 {
+        if matches!(self, Self::Number(Number { unit: Unit::Minutes, .. })) { 60_000 } else { 1 }
     }
 
     /// The text that means "no value".
@@ -159,6 +171,7 @@ impl Number {
         let noun = match self.unit {
             Unit::Count => "a whole number",
             Unit::Millis => "milliseconds",
+            Unit::Minutes => "minutes",
             Unit::Bytes => "bytes",
         };
         match (self.min, self.max) {

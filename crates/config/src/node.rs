@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::TopicConfig;
-use crate::kind::{INT, Kind, LONG, bytes, count, millis};
+use crate::kind::{INT, Kind, LONG, bytes, count, millis, minutes};
 use crate::table::table;
 
 const KIB: i64 = 1 << 10;
@@ -65,8 +65,15 @@ table! {
         group_initial_rebalance_delay: Duration, "group.initial.rebalance.delay.ms" = "3000", millis(0, INT);
         /// The most members that a group may have.
         group_max_size: usize, "group.max.size" = "2147483647", count(1, INT);
+        /// The memory for the groups and committed offsets that one node coordinates. New groups are refused once three
+        /// quarters of it are used.
+        group_memory_bytes: usize, "group.memory.bytes" = "1073741824", bytes(64 * KIB, LONG);
         /// The most metadata that may be committed with an offset.
         offset_metadata_max_bytes: usize, "offset.metadata.max.bytes" = "4096", bytes(0, i16::MAX as i64);
+        /// How long committed offsets are kept once their group has no members, or no longer reads their topic.
+        offsets_retention: Duration, "offsets.retention.minutes" = "10080", minutes(1, INT);
+        /// How often committed offsets are checked against their retention.
+        offsets_retention_check: Duration, "offsets.retention.check.interval.ms" = "600000", millis(1, INT);
 
         /// The largest request. A larger one closes its connection.
         socket_request_max_bytes: usize, "socket.request.max.bytes" = "104857600", bytes(1, INT);
@@ -80,6 +87,13 @@ table! {
         producer_id_expiration: Duration, "producer.id.expiration.ms" = "86400000", millis(1, INT);
         /// How often segments are checked against retention.
         retention_check_interval: Duration, "log.retention.check.interval.ms" = "30000", millis(1, INT);
+        /// The memory in which compaction notes keys. A log with more keys than fit is compacted in several passes.
+        cleaner_map_bytes: usize, "log.cleaner.dedupe.buffer.size" = "134217728", bytes(KIB, LONG);
+        /// How long compaction rests when no log needs it.
+        cleaner_backoff: Duration, "log.cleaner.backoff.ms" = "15000", millis(0, INT);
+        /// The most that compaction reads and writes in a second.
+        cleaner_bytes_per_second: Option<u64>, "log.cleaner.io.max.bytes.per.second" = "9223372036854775807",
+            bytes(1, LONG).unlimited_at(LONG);
         /// How much the journal holds between checkpoints. More means fewer checkpoints and a longer recovery.
         journal_bytes: u64, "journal.bytes" = "268435456", bytes(MIB, LONG);
         /// The memory for the newest records of all partitions, from which most reads are served.
@@ -107,9 +121,6 @@ impl Settings {
         if let Some(twice) = self.peers.iter().find(|peer| self.peers.iter().filter(|other| other == peer).count() > 1)
         {
             return Err(format!("peers lists {twice} twice; give each node's peer address once"));
-        }
-        if self.topic_defaults.cleanup.compact {
-            return Err("log.cleanup.policy cannot include compact: Sortie does not compact topics".into());
         }
         self.topic_defaults.check()
     }

@@ -128,12 +128,12 @@ impl Field for f64 {
 }
 
 impl Field for Duration {
-    fn read(text: &str, _: &Kind) -> Option<Self> {
-        text.parse().ok().map(Self::from_millis)
+    fn read(text: &str, kind: &Kind) -> Option<Self> {
+        text.parse().ok().map(|steps: u64| Self::from_millis(steps * kind.millis_per_step()))
     }
 
-    fn show(&self, _: &Kind) -> String {
-        self.as_millis().to_string()
+    fn show(&self, kind: &Kind) -> String {
+        (self.as_millis() / u128::from(kind.millis_per_step())).to_string()
     }
 }
 

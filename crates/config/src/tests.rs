@@ -84,7 +84,9 @@ fn kafkas_names_set_ours() {
         "log.retention.hours=1",
         "log.roll.hours=90m",
         "replica.lag.time.max.ms=1s 500ms",
+        "offsets.retention.minutes=2h",
     ]));
+    assert_eq!(settings.offsets_retention, Duration::from_secs(7200));
     assert_eq!((&*settings.listen, &*settings.peer_listen), ("0.0.0.0:1", "localhost:2"));
     assert_eq!((settings.advertise.as_deref(), settings.peer_advertise), (Some("a.example:3"), None));
     assert_eq!(settings.data_dir.to_str(), Some("/srv/log"));
@@ -121,7 +123,7 @@ fn a_mistake_is_one_line_that_says_what_to_do() {
         ("controller.voters=2", "one of 1, 3, 5"),
         ("peers=a:1,a:1", "twice"),
         ("broker.heartbeat.interval.ms=1h", "less than broker.session.timeout.ms"),
-        ("log.cleanup.policy=compact", "does not compact"),
+        ("offsets.retention.minutes=90s", "must be minutes"),
     ] {
         assert_refused(arguments(&[argument]), expected);
     }

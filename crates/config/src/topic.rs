@@ -27,7 +27,8 @@ table! {
         unclean_leader_election: bool, "unclean.leader.election.enable" or "unclean.leader.election.enable" = "false",
             Kind::Bool;
 
-        /// With delete, old segments are removed; with an empty list, nothing is. Compact is refused.
+        /// With delete, old segments are removed. With compact, a record is removed once a later one has its key, and
+        /// every record needs a key. With an empty list, nothing is removed.
         cleanup: Cleanup, "cleanup.policy" or "log.cleanup.policy" = "delete", Kind::ListOf(&["compact", "delete"]);
         /// A segment is deleted once its newest record is this old. -1 means never.
         retention_ms: Option<i64>, "retention.ms" or "log.retention.ms" = "604800000",
@@ -39,6 +40,19 @@ table! {
         segment_bytes: u64, "segment.bytes" or "log.segment.bytes" = "1073741824", bytes(1 << 20, INT);
         /// The age at which a new segment is started.
         segment_ms: i64, "segment.ms" or "log.roll.ms" = "604800000", millis(1, LONG);
+
+        /// How long a tombstone, a record with no value, stays readable after compaction has first reached it.
+        delete_retention_ms: i64, "delete.retention.ms" or "log.cleaner.delete.retention.ms" = "86400000",
+            millis(0, LONG);
+        /// Compaction leaves a record alone until it is this old.
+        min_compaction_lag_ms: i64, "min.compaction.lag.ms" or "log.cleaner.min.compaction.lag.ms" = "0",
+            millis(0, LONG);
+        /// A log is compacted, however little of it is new, once a record has waited this long.
+        max_compaction_lag_ms: i64, "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms"
+            = "9223372036854775807", millis(1, LONG);
+        /// A log is compacted once this share of its bytes is new since the last time.
+        min_cleanable_dirty_ratio: f64, "min.cleanable.dirty.ratio" or "log.cleaner.min.cleanable.ratio" = "0.5",
+            Kind::Ratio;
 
         /// The largest batch, after compression.
         max_message_bytes: usize, "max.message.bytes" or "message.max.bytes" = "1048588", bytes(0, INT);
@@ -61,7 +75,7 @@ table! {
         timestamp_after_max_ms: i64, "message.timestamp.after.max.ms" or "log.message.timestamp.after.max.ms"
             = "3600000", millis(0, LONG);
 
-        /// Hint. Sortie's lz4 has one level.
+        /// Hint. Sortie's lz4 has only the fastest level, so a higher one gives no smaller batches.
         lz4_level: i32, "compression.lz4.level" or "compression.lz4.level" = "9", count(1, 17);
         /// Hint. Segments that roll together share a sync, so they need no spreading out.
         segment_jitter_ms: i64, "segment.jitter.ms" or "log.roll.jitter.ms" = "0", millis(0, LONG);
@@ -77,19 +91,6 @@ table! {
         leader_throttled_replicas: Vec<String>, "leader.replication.throttled.replicas" = "", Kind::Replicas;
         /// Hint. Replication is not throttled.
         follower_throttled_replicas: Vec<String>, "follower.replication.throttled.replicas" = "", Kind::Replicas;
-
-        /// Only for compaction, which is refused.
-        delete_retention_ms: i64, "delete.retention.ms" or "log.cleaner.delete.retention.ms" = "86400000",
-            millis(0, LONG);
-        /// Only for compaction, which is refused.
-        min_compaction_lag_ms: i64, "min.compaction.lag.ms" or "log.cleaner.min.compaction.lag.ms" = "0",
-            millis(0, LONG);
-        /// Only for compaction, which is refused.
-        max_compaction_lag_ms: i64, "max.compaction.lag.ms" or "log.cleaner.max.compaction.lag.ms"
-            = "9223372036854775807", millis(1, LONG);
-        /// Only for compaction, which is refused.
-        min_cleanable_dirty_ratio: f64, "min.cleanable.dirty.ratio" or "log.cleaner.min.cleanable.ratio" = "0.5",
-            Kind::Ratio;
 
         /// Tiered storage is refused.
         remote_storage: bool, "remote.storage.enable" = "false", Kind::Off("Sortie has no tiered storage");

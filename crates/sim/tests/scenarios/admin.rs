@@ -313,10 +313,8 @@ fn what_does_not_work_is_neither_advertised_nor_accepted() {
         let broker = &mut cluster.nodes[0].connect().await;
         let response = broker.call(&hello()).await.unwrap();
         assert!(response.supported_features.is_empty() && response.finalized_features.is_empty());
-        for policy in ["compact", "delete,compact"] {
-            let refused = create(broker, topic("table", 1, &[("cleanup.policy", policy)])).await;
-            assert_eq!(code(refused.error_code), Some(InvalidConfig));
-        }
+        let refused = create(broker, topic("tiered", 1, &[("remote.storage.enable", "true")])).await;
+        assert_eq!(code(refused.error_code), Some(InvalidConfig));
         let transactional = InitProducerIdRequest::default().with_transactional_id(Some(StrBytes::from("tx").into()));
         assert!(code(broker.call(&transactional).await.unwrap().error_code).is_some_and(|code| !code.is_retriable()));
     });

@@ -21,7 +21,7 @@ const MOST_TOPICS: usize = 10_000;
 
 pub(super) async fn handle(cx: &Context, request: CreateTopicsRequest) -> CreateTopicsResponse {
     let wanted = once_each(&request.topics, |topic| &topic.name);
-    let topics = wanted.iter().map(|(topic, once)| once.clone().and_then(|()| new_topic(cx, topic))).collect();
+    let topics = wanted.iter().map(|(topic, once)| once.clone().and_then(|()| new_topic(topic))).collect();
     let outcomes = create(cx, topics, request.validate_only, deadline(cx, request.timeout_ms)).await;
     let results = wanted.iter().zip(outcomes).map(|((topic, _), outcome)| {
         let result = outcome.and_then(|created| describe(cx, topic, &created)).unwrap_or_else(|error| {
@@ -77,12 +77,8 @@ pub(super) fn once_each<'a, T, K: Ord>(items: &'a [T], key: impl Fn(&'a T) -> K)
         .collect()
 }
 
-fn new_topic(cx: &Context, topic: &CreatableTopic) -> Result<NewTopic, ApiError> {
+fn new_topic(topic: &CreatableTopic) -> Result<NewTopic, ApiError> {
     let overrides = overrides(topic)?;
-    if cx.broker.settings.topic_defaults.with(&overrides)?.cleanup.compact {
-        let message = "cleanup.policy cannot include compact: Sortie does not compact topics";
-        return Err(ApiError::new(ErrorCode::InvalidConfig, message));
-    }
     let assignments = topic.assignments.iter().map(|assignment| {
         (assignment.partition_index, assignment.broker_ids.iter().map(|id| BrokerId(id.0)).collect())
     });
