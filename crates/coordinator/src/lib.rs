@@ -5,7 +5,7 @@ mod group;
 mod runtime;
 
 pub use group::{
-    Admission, Assigned, Commit, Committed, Generation, Groups, Identity, Join, Offsets, Protocol, Subscription,
-    SyncUp, TopicOffsets,
+    Admission, Assigned, Commit, Committed, Description, Generation, Groups, Identity, Join, Listing,
+    MemberDescription, Offsets, Protocol, State, Subscription, SyncUp, TopicOffsets,
 };
 pub use runtime::partition_for;

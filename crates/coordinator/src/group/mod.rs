@@ -1,6 +1,7 @@
 //! The group coordinator, as request handlers see it.
 
 mod classic;
+mod description;
 mod machine;
 mod offsets;
 mod record;
@@ -10,14 +11,16 @@ mod tests;
 
 use std::sync::Arc;
 
+use futures_util::future::{join_all, try_join_all};
 use sortie_config::Settings;
 use sortie_host::Host;
 use sortie_protocol::{BrokerId, ErrorCode};
 use sortie_replica::Replicas;
 
-use crate::runtime::{Runtime, Step};
+use crate::runtime::{Runtime, Shard, Step};
 use classic::Pending;
-use machine::GroupMachine;
+pub use description::{Description, Listing, MemberDescription, State};
+use machine::{GroupMachine, Memory};
 pub use offsets::{Committed, Offsets, TopicOffsets};
 pub use request::{Admission, Assigned, Commit, Generation, Identity, Join, Protocol, Subscription, SyncUp};
 
@@ -27,7 +30,8 @@ pub struct Groups(Arc<Runtime<GroupMachine>>);
 
 impl Groups {
     pub fn start(host: Host, settings: Arc<Settings>, replicas: Replicas, me: BrokerId) -> Self {
-        Self(Arc::new(Runtime::start(host, settings, replicas, me)))
+        let memory = Memory::default();
+        Self(Arc::new(Runtime::start(host, replicas, me, move || GroupMachine::new(settings.clone(), &memory))))
     }
 
     /// Waits for the rebalance, if there is one, to gather its members.
@@ -73,7 +77,13 @@ impl Groups {
     ) -> Result<(), ErrorCode> {
         let shard = self.0.shard(group).await?;
         shard.writable()?;
-        let outcome = shard.decide(|machine, step| machine.commit(group, who, generation, commits, step));
+        let outcome = shard.decide(|machine, step| {
+            // A topic that has gone since the caller looked would take its offsets with it. Writing them all the same
+            // could replace those of a new topic with its name.
+            let image = shard.image();
+            let commits = commits.iter().filter(|commit| image.topic(commit.topic_id).is_some());
+            machine.commit(group, who, generation, &Vec::from_iter(commits.copied()), step)
+        });
         shard.committed().await?;
         outcome
     }
@@ -92,6 +102,69 @@ impl Groups {
         let found = shard.decide(|machine, _| Ok(read(machine.offsets(group))))?;
         shard.committed().await?;
         Ok(found)
+    }
+
+    /// The groups that this node coordinates, if their state is `wanted`.
+    pub async fn list(&self, wanted: impl Fn(State) -> bool) -> Result<Vec<Listing>, ErrorCode> {
+        let list = async |shard: Arc<Shard<GroupMachine>>| {
+            shard.ready().await?;
+            let found = shard.decide(|machine, _| Ok(machine.list(&wanted)))?;
+            shard.committed().await.map(|()| found)
+        };
+        let lists = self.0.shards().into_iter().map(list).map(|list| async {
+            // Another node now lists those.
+            list.await.or_else(|error| if error == ErrorCode::NotCoordinator { Ok(Vec::new()) } else { Err(error) })
+        });
+        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+    }
+
+    /// Returns an outcome for each of `groups`, as [`Self::delete`] does.
+    pub async fn describe(&self, groups: &[&str]) -> Vec<Result<Description, ErrorCode>> {
+        self.each(groups, |_| Ok(()), |machine, group, _| machine.describe(group)).await
+    }
+
+    /// Deletes those that are empty, with their offsets.
+    pub async fn delete(&self, groups: &[&str]) -> Vec<Result<(), ErrorCode>> {
+        self.each(groups, Shard::writable, GroupMachine::delete).await
+    }
+
+    /// Returns an outcome for each of these topics and partitions.
+    pub async fn delete_offsets(
+        &self,
+        group: &str,
+        partitions: &[(&str, i32)],
+    ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
+        let shard = self.0.shard(named(group)?).await?;
+        shard.writable()?;
+        let outcome = shard.decide(|machine, step| machine.delete_offsets(group, partitions, step));
+        shard.committed().await?;
+        outcome
+    }
+
+    /// Decides for each group in turn, and waits once for each shard, however many of them it holds.
+    async fn each<T>(
+        &self,
+        groups: &[&str],
+        check: fn(&Shard<GroupMachine>) -> Result<(), ErrorCode>,
+        decision: fn(&mut GroupMachine, &str, &mut Step) -> Result<T, ErrorCode>,
+    ) -> Vec<Result<T, ErrorCode>> {
+        let shards = self.0.sort(groups);
+        let decided = shards.iter().map(|(shard, places)| async move {
+            shard.ready().await?;
+            check(shard)?;
+            let decide = |&place: &usize| shard.decide(|machine, step| decision(machine, groups[place], step));
+            let outcomes = Vec::from_iter(places.iter().map(decide));
+            shard.committed().await.map(|()| outcomes)
+        });
+        let decided = join_all(Vec::from_iter(decided)).await;
+        let mut all = Vec::from_iter(groups.iter().map(|_| Err(ErrorCode::NotCoordinator)));
+        for ((_, places), outcomes) in shards.iter().zip(decided) {
+            match outcomes {
+                Ok(outcomes) => places.iter().zip(outcomes).for_each(|(&place, outcome)| all[place] = outcome),
+                Err(error) => places.iter().for_each(|&place| all[place] = Err(error)),
+            }
+        }
+        all
     }
 
     /// A request whose answer may come from another member's request, or from a deadline.

@@ -18,14 +18,17 @@ const GROUP_KEY: i16 = 2;
 /// The first version with tagged fields, of which the topic id is one.
 const OFFSET_VALUE: i16 = 4;
 const GROUP_VALUE: i16 = 3;
-/// One tagged field, with tag 0 and 16 bytes.
-const TOPIC_ID_TAG: [u8; 3] = [1, 0, 16];
+/// A tag and its field's length.
+const TOPIC_ID_TAG: [u8; 2] = [0, 16];
+/// Ours, since Kafka's format has room for either a topic id or a retention. Readers skip tags that they do not know.
+const RETENTION_TAG: [u8; 2] = [127, 8];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Record<'a> {
     Offset { group: &'a str, commit: Commit<'a>, at: Timestamp },
     OffsetRemoved { group: &'a str, topic: &'a str, partition: i32 },
     Membership { group: &'a str, snapshot: Snapshot<'a> },
+    GroupRemoved { group: &'a str },
 }
 
 /// A classic group's members in one generation.
@@ -65,9 +68,12 @@ impl<'a> Record<'a> {
                 return step.write(&key.0, None);
             }
             Self::Membership { group, snapshot } => {
-                key.0.put_i16(GROUP_KEY);
-                key.string(Some(group));
+                key.group_key(group);
                 value.snapshot(snapshot);
+            }
+            Self::GroupRemoved { group } => {
+                key.group_key(group);
+                return step.write(&key.0, None);
             }
         }
         step.write(&key.0, Some(&value.0));
@@ -86,8 +92,25 @@ impl<'a> Record<'a> {
                 Ok(Self::OffsetRemoved { group, topic: key.string()?, partition: key.0.try_get_i32()? })
             }
             (GROUP_KEY, Some(mut value)) => Ok(Self::Membership { group, snapshot: value.snapshot()? }),
+            (GROUP_KEY, None) => Ok(Self::GroupRemoved { group }),
             _ => Err(Malformed),
         }
+    }
+
+    pub(super) fn time(&self) -> Option<Timestamp> {
+        match self {
+            Self::Offset { at, .. } | Self::Membership { snapshot: Snapshot { at, .. }, .. } => Some(*at),
+            Self::OffsetRemoved { .. } | Self::GroupRemoved { .. } => None,
+        }
+    }
+}
+
+/// Every version of a consumer's subscription starts with the version and the topics.
+pub(super) fn subscribed_topics(subscription: &[u8]) -> Result<Vec<&str>, Malformed> {
+    let mut fields = Reader(subscription);
+    match (fields.0.try_get_i16()?, fields.0.try_get_i32()?) {
+        (0.., count @ 0..) => (0..count).map(|_| fields.string()).collect(),
+        _ => Err(Malformed),
     }
 }
 
@@ -105,14 +128,24 @@ impl Writer {
         self.0.put_i32(partition);
     }
 
+    fn group_key(&mut self, group: &str) {
+        self.0.put_i16(GROUP_KEY);
+        self.string(Some(group));
+    }
+
     fn offset_value(&mut self, commit: &Commit, at: Timestamp) {
         self.0.put_i16(OFFSET_VALUE);
         self.0.put_i64(commit.offset.0);
         self.0.put_i32(LeaderEpoch::to_wire(commit.leader_epoch));
         self.compact_string(commit.metadata);
         self.0.put_i64(at.0);
+        self.0.put_u8(1 + u8::from(commit.retention.is_some()));
         self.0.put_slice(&TOPIC_ID_TAG);
         self.0.put_u128(commit.topic_id.0.as_u128());
+        if let Some(retention) = commit.retention {
+            self.0.put_slice(&RETENTION_TAG);
+            self.0.put_u64(retention.as_millis() as u64);
+        }
     }
 
     fn snapshot(&mut self, snapshot: &Snapshot) {
@@ -166,9 +199,15 @@ impl<'a> Reader<'a> {
         let leader_epoch = LeaderEpoch::from_wire(self.0.try_get_i32()?);
         let metadata = self.compact_string()?;
         let at = Timestamp(self.0.try_get_i64()?);
+        let tags = self.0.try_get_u8()?;
         self.exactly(&TOPIC_ID_TAG)?;
         let topic_id = TopicId(Uuid::from_u128(self.0.try_get_u128()?));
-        Ok((Commit { topic, topic_id, partition, offset, leader_epoch, metadata }, at))
+        let mut retention = None;
+        if tags > 1 {
+            self.exactly(&RETENTION_TAG)?;
+            retention = Some(Duration::from_millis(self.0.try_get_u64()?));
+        }
+        Ok((Commit { topic, topic_id, partition, offset, leader_epoch, metadata, retention }, at))
     }
 
     fn snapshot(&mut self) -> Result<Snapshot<'a>, Malformed> {

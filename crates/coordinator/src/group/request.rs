@@ -93,4 +93,6 @@ pub struct Commit<'a> {
     pub offset: Offset,
     pub leader_epoch: Option<LeaderEpoch>,
     pub metadata: &'a str,
+    /// Old clients may say how long to keep it, in place of `offsets.retention.minutes`.
+    pub retention: Option<Duration>,
 }

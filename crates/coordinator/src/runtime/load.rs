@@ -1,6 +1,6 @@
 //! Rebuilds a machine from its log, a piece at a time and off the network threads.
 
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use sortie_host::{Host, Queue};
@@ -14,7 +14,7 @@ use super::{Machine, Malformed};
 const PIECE_BYTES: usize = 256 << 10;
 
 #[derive(Debug, thiserror::Error)]
-pub(super) enum LoadError {
+pub(crate) enum LoadError {
     #[error(transparent)]
     Log(#[from] ApiError),
     #[error(transparent)]
@@ -38,28 +38,36 @@ pub(super) async fn load<M: Machine>(
     let mut next = bounds.start;
     while next < bounds.end {
         let piece = partition.read_batches(epoch, next, PIECE_BYTES).await?;
-        let replaying = host.blocking(Queue::Compute, move |_| replay(&mut machine, &piece).map(|end| (machine, end)));
+        let rest = next..bounds.end;
+        let replaying =
+            host.blocking(Queue::Compute, move |_| replay(&mut machine, &piece, rest).map(|next| (machine, next)));
         (machine, next) = replaying.await?;
     }
     Ok((machine, bounds.end))
 }
 
-/// Returns the offset after the last batch.
-fn replay(machine: &mut impl Machine, batches: &[u8]) -> Result<Offset, LoadError> {
-    let mut end = None;
+/// Takes what a read of the `rest` of the log gave, and returns where to read next. Compaction leaves gaps anywhere,
+/// batches with no records, and perhaps nothing at all before the end.
+pub(crate) fn replay(machine: &mut impl Machine, batches: &[u8], rest: Range<Offset>) -> Result<Offset, LoadError> {
+    let mut next = rest.end;
     for batch in batch::split(batches) {
         let (header, bytes) = batch?;
         if !batch::crc_matches(bytes) {
             return Err(LoadError::Crc(header.base_offset));
         }
+        next = header.end_offset();
+        if header.record_count == 0 {
+            continue;
+        }
         let mut outcome = Ok(());
         batch::for_each_record(bytes, |record| {
-            let replayed = machine.replay(record.key.unwrap_or_default(), record.value);
-            outcome = replayed.map_err(|cause| LoadError::Record(record.offset, cause));
+            if rest.contains(&record.offset) {
+                let replayed = machine.replay(record.key.unwrap_or_default(), record.value);
+                outcome = replayed.map_err(|cause| LoadError::Record(record.offset, cause));
+            }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
         })?;
         outcome?;
-        end = Some(header.end_offset());
     }
-    end.ok_or(BatchError::Truncated.into())
+    Ok(next)
 }

@@ -13,12 +13,13 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sortie_config::Settings;
 use sortie_host::{Host, Instant, Task};
 use sortie_metadata::Topic;
 use sortie_protocol::{BrokerId, ErrorCode, PartitionId, TopicId};
 use sortie_replica::Replicas;
 
+#[cfg(test)]
+pub(crate) use load::replay;
 pub(crate) use shard::Shard;
 pub(crate) use step::{MAX_DECISION_BYTES, Step};
 pub(crate) use timers::Timers;
@@ -27,8 +28,7 @@ pub(crate) use timers::Timers;
 pub(crate) trait Machine: Send + 'static {
     const TOPIC: &str;
 
-    fn new(settings: Arc<Settings>) -> Self;
-    /// Takes the next record of the log, while loading.
+    /// Takes the next record of the log, while loading. Compaction may have left only the newest of each key.
     fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed>;
     /// The whole log is replayed and committed. Timers start from now, so a failover uses up nobody's time (D6).
     fn resume(&mut self, step: &mut Step);
@@ -60,8 +60,15 @@ pub(crate) struct Runtime<M: Machine> {
 }
 
 impl<M: Machine> Runtime<M> {
-    pub(crate) fn start(host: Host, settings: Arc<Settings>, replicas: Replicas, me: BrokerId) -> Self {
-        let shards = Arc::new(Shards { host: host.clone(), settings, replicas, me, led: Mutex::default() });
+    /// `blank` makes a machine to load a log into.
+    pub(crate) fn start(
+        host: Host,
+        replicas: Replicas,
+        me: BrokerId,
+        blank: impl Fn() -> M + Send + Sync + 'static,
+    ) -> Self {
+        let shards =
+            Arc::new(Shards { host: host.clone(), blank: Arc::new(blank), replicas, me, led: Mutex::default() });
         Self { _following: host.spawn(shards.clone().follow_metadata()), shards }
     }
 
@@ -73,11 +80,31 @@ impl<M: Machine> Runtime<M> {
         shard.ready().await?;
         Ok(shard)
     }
+
+    /// Every shard of this node, loaded or not.
+    pub(crate) fn shards(&self) -> Vec<Arc<Shard<M>>> {
+        let image = self.shards.replicas.image();
+        let partitions = image.topic_named(M::TOPIC).into_iter().flat_map(Topic::partitions_with_ids);
+        partitions.filter_map(|(id, _)| self.shards.reconcile(id)).collect()
+    }
+
+    /// The shards, loaded or not, that hold any of `keys`, each with the places of its keys in the list.
+    pub(crate) fn sort(&self, keys: &[&str]) -> Vec<(Arc<Shard<M>>, Vec<usize>)> {
+        let image = self.shards.replicas.image();
+        let Some(topic) = image.topic_named(M::TOPIC) else { return Vec::new() };
+        let mut places = BTreeMap::<_, Vec<_>>::new();
+        for (place, key) in keys.iter().enumerate() {
+            places.entry(partition_for(key, topic)).or_default().push(place);
+        }
+        places.into_iter().filter_map(|(id, places)| Some((self.shards.reconcile(id)?, places))).collect()
+    }
 }
+
+type Blank<M> = Arc<dyn Fn() -> M + Send + Sync>;
 
 struct Shards<M: Machine> {
     host: Host,
-    settings: Arc<Settings>,
+    blank: Blank<M>,
     replicas: Replicas,
     me: BrokerId,
     led: Mutex<BTreeMap<PartitionId, Running<M>>>,
@@ -128,7 +155,7 @@ impl<M: Machine> Shards<M> {
         }
         led.remove(&id);
         let shard = Arc::new(Shard::new(self.host.clone(), self.replicas.clone(), id, epoch?)?);
-        let task = self.host.spawn(shard.clone().run(self.settings.clone()));
+        let task = self.host.spawn(shard.clone().run(self.blank.clone()));
         led.insert(id, Running { shard: shard.clone(), _task: task });
         Some(shard)
     }

@@ -7,15 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use sortie_config::Settings;
 use sortie_host::{Host, Instant};
+use sortie_metadata::Image;
 use sortie_protocol::batch::{Builder, Checked};
 use sortie_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, PartitionId, Timestamp};
 use sortie_replica::{Acks, Partition, Replicas};
 use tokio::sync::{Notify, watch};
 
 use super::load::{LoadError, load};
-use super::{MAX_DECISION_BYTES, Machine, Step};
+use super::{Blank, MAX_DECISION_BYTES, Machine, Step};
 
 /// Most loads take milliseconds, which is less than a client's back-off.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
@@ -59,7 +59,11 @@ impl<M: Machine> Shard<M> {
         self.epoch
     }
 
-    pub(super) async fn ready(&self) -> Result<(), ErrorCode> {
+    pub(crate) fn image(&self) -> Arc<Image> {
+        self.replicas.image()
+    }
+
+    pub(crate) async fn ready(&self) -> Result<(), ErrorCode> {
         if *self.loading.borrow() {
             let mut loading = self.loading.subscribe();
             let loaded = self.host.timeout(LOAD_PATIENCE, loading.wait_for(|loading| !loading)).await.is_ok();
@@ -135,8 +139,8 @@ impl<M: Machine> Shard<M> {
         }
     }
 
-    pub(super) async fn run(self: Arc<Self>, settings: Arc<Settings>) {
-        let (machine, mut end) = self.load(settings).await;
+    pub(super) async fn run(self: Arc<Self>, blank: Blank<M>) {
+        let (machine, mut end) = self.load(blank).await;
         self.activate(machine, end);
         while let Ok((batches, deadline)) = self.take_work() {
             for batch in batches {
@@ -149,9 +153,9 @@ impl<M: Machine> Shard<M> {
         }
     }
 
-    async fn load(&self, settings: Arc<Settings>) -> (M, Offset) {
+    async fn load(&self, blank: Blank<M>) -> (M, Offset) {
         loop {
-            let delay = match load(&self.host, &self.partition, self.epoch, M::new(settings.clone())).await {
+            let delay = match load(&self.host, &self.partition, self.epoch, blank()).await {
                 Ok(loaded) => return loaded,
                 Err(LoadError::Log(_)) => RETRY_DELAY,
                 Err(error) => {

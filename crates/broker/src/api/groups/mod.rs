@@ -1,5 +1,7 @@
 //! Requests about groups and their committed offsets.
 
+use sortie_protocol::{ErrorCode, StrBytes};
+
 use super::Context;
 use super::admin::{create_topics, metadata};
 
@@ -11,4 +13,19 @@ requests! {
     heartbeat: HeartbeatRequest, 0..=4;
     leave_group: LeaveGroupRequest, 0..=5;
     sync_group: SyncGroupRequest, 0..=5;
+    describe_groups: DescribeGroupsRequest, 0..=6;
+    list_groups: ListGroupsRequest, 0..=5;
+    delete_groups: DeleteGroupsRequest, 0..=3;
+    offset_delete: OffsetDeleteRequest, 0..=0;
+}
+
+/// Why a group cannot be described or deleted.
+fn explain(error: ErrorCode, group: &str) -> Option<StrBytes> {
+    match error {
+        ErrorCode::GroupIdNotFound => {
+            Some(format!("Group {} not found.", &group[..group.floor_char_boundary(255)]).into())
+        }
+        ErrorCode::NonEmptyGroup => Some("The group is not empty.".into()),
+        _ => None,
+    }
 }

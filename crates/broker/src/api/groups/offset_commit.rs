@@ -1,7 +1,9 @@
 //! OffsetCommit: stores a group's place in each named partition.
 //!
-//! v6 adds the leader epoch, v7 static members and v9 GROUP_ID_NOT_FOUND. v10 names topics by id. The retention time
-//! of v2 to v4 is ignored: offsets do not expire.
+//! v2 to v4 may say how long to keep the offsets. v6 adds the leader epoch, v7 static members and v9
+//! GROUP_ID_NOT_FOUND. v10 names topics by id.
+
+use std::time::Duration;
 
 use sortie_coordinator::{Commit, Identity};
 use sortie_metadata::{Image, Topic};
@@ -10,22 +12,10 @@ use sortie_protocol::messages::offset_commit_response::{OffsetCommitResponsePart
 use sortie_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use sortie_protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
-use super::{Context, metadata};
+use super::Context;
 
 pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> OffsetCommitResponse {
-    let mut image = cx.broker.replicas.image();
-    // The topic may just have been created through another node.
-    if request.topics.iter().any(|named| topic(cx, &image, named).is_err()) && metadata::catch_up(cx).await {
-        image = cx.broker.replicas.image();
-    }
-    let mut checked = Vec::new();
-    for named in &request.topics {
-        let topic = topic(cx, &image, named);
-        checked.extend(named.partitions.iter().map(|partition| check(cx, topic?, partition)));
-    }
-    let stored = store(cx, &request, checked.iter().flatten().copied().collect()).await;
-
-    let mut errors = checked.into_iter().map(|commit| commit.and(stored).err());
+    let mut errors = commit(cx, &request).await.into_iter().map(Result::err);
     let topics = request.topics.iter().map(|named| {
         let partitions = named.partitions.iter().zip(&mut errors).map(|(partition, error)| {
             OffsetCommitResponsePartition::default()
@@ -40,6 +30,40 @@ pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> Offset
     OffsetCommitResponse::default().with_topics(topics.collect())
 }
 
+/// Returns an outcome for each partition.
+///
+/// A topic may just have been created, or deleted and created again, through another node. An offset that was stored
+/// for the old one would vanish with it (C4), so a name is believed only once the controller has confirmed the image.
+/// That happens while the offsets are replicated, and they are stored again in the rare case that it was wrong.
+async fn commit(cx: &Context, request: &OffsetCommitRequest) -> Vec<Result<(), ErrorCode>> {
+    let image = cx.broker.replicas.image();
+    if cx.version >= 10 && request.topics.iter().all(|named| is_known(cx, &image, named)) {
+        return attempt(cx, request, &image).await;
+    }
+    let (outcomes, current) = tokio::join!(biased; attempt(cx, request, &image), cx.broker.cluster.catch_up());
+    let Ok(current) = current else {
+        let unconfirmed = if cx.version >= 10 { Ok(()) } else { Err(ErrorCode::CoordinatorNotAvailable) };
+        return outcomes.into_iter().map(|outcome| outcome.and(unconfirmed)).collect();
+    };
+    let shape = |image, named| topic(cx, image, named).map(|topic| (topic.id, topic.partitions.len()));
+    if request.topics.iter().all(|named| shape(&image, named) == shape(&current, named)) {
+        return outcomes;
+    }
+    cx.broker.replicas.reach(&current).await;
+    attempt(cx, request, &current).await
+}
+
+async fn attempt(cx: &Context, request: &OffsetCommitRequest, image: &Image) -> Vec<Result<(), ErrorCode>> {
+    let retention = u64::try_from(request.retention_time_ms).ok().map(Duration::from_millis);
+    let mut checked = Vec::new();
+    for named in &request.topics {
+        let topic = topic(cx, image, named);
+        checked.extend(named.partitions.iter().map(|partition| check(cx, topic?, partition, retention)));
+    }
+    let stored = store(cx, request, checked.iter().flatten().copied().collect()).await;
+    checked.into_iter().map(|commit| commit.and(stored)).collect()
+}
+
 fn topic<'a>(cx: &Context, image: &'a Image, named: &OffsetCommitRequestTopic) -> Result<&'a Topic, ErrorCode> {
     if cx.version >= 10 {
         image.topic(TopicId(named.topic_id)).ok_or(ErrorCode::UnknownTopicId)
@@ -48,7 +72,17 @@ fn topic<'a>(cx: &Context, image: &'a Image, named: &OffsetCommitRequestTopic) -
     }
 }
 
-fn check<'a>(cx: &Context, topic: &'a Topic, sent: &'a OffsetCommitRequestPartition) -> Result<Commit<'a>, ErrorCode> {
+fn is_known(cx: &Context, image: &Image, named: &OffsetCommitRequestTopic) -> bool {
+    let has_all = |topic: &Topic| named.partitions.iter().all(|sent| topic.partition(sent.partition_index).is_some());
+    topic(cx, image, named).is_ok_and(has_all)
+}
+
+fn check<'a>(
+    cx: &Context,
+    topic: &'a Topic,
+    sent: &'a OffsetCommitRequestPartition,
+    retention: Option<Duration>,
+) -> Result<Commit<'a>, ErrorCode> {
     topic.partition(sent.partition_index).ok_or(ErrorCode::UnknownTopicOrPartition)?;
     let metadata = sent.committed_metadata.as_deref().unwrap_or_default();
     if metadata.len() > cx.broker.settings.offset_metadata_max_bytes {
@@ -61,6 +95,7 @@ fn check<'a>(cx: &Context, topic: &'a Topic, sent: &'a OffsetCommitRequestPartit
         offset: Offset(sent.committed_offset),
         leader_epoch: LeaderEpoch::from_wire(sent.committed_leader_epoch),
         metadata,
+        retention,
     })
 }
 

@@ -7,8 +7,9 @@ use sortie_host::Instant;
 use sortie_protocol::ErrorCode;
 use tokio::sync::oneshot;
 
+use super::invitations::INVITATION_BYTES;
 use super::members::{Member, Profile, Waiting};
-use super::{Classic, Pending, Phase, Reply};
+use super::{Classic, MEMBERS_BYTES, Pending, Phase, Reply};
 use crate::group::record::MAX_STRING;
 use crate::group::{Admission, Generation, Join};
 use crate::runtime::MAX_DECISION_BYTES;
@@ -23,24 +24,25 @@ impl Classic {
         &mut self,
         join: Join,
         settings: &Settings,
+        room: usize,
         now: Instant,
     ) -> Result<Pending<Admission>, ErrorCode> {
         let id = join.who.member_id;
         let holder = join.who.instance_id.and_then(|instance| self.members.holder_of(instance)).map(str::to_owned);
         let predecessor = holder.filter(|_| id.is_empty());
         let profile = Profile::of(&join);
-        self.check_room(predecessor.as_deref().unwrap_or(id), &profile, settings, now)?;
+        self.check_room(predecessor.as_deref().unwrap_or(id), &profile, settings, room, now)?;
         self.check_protocols(&join)?;
 
         let (reply, pending) = oneshot::channel();
         if let Some(predecessor) = predecessor {
             self.succeed(predecessor, &join, profile, reply, now);
         } else if id.is_empty() && join.who.instance_id.is_none() && join.can_fetch_id {
-            self.invited.insert(fresh_id(&join), self.alarm.cover(now + join.session_timeout));
+            self.invited.issue(fresh_id(&join), self.alarm.cover(now + join.session_timeout));
             _ = reply.send(Ok(Admission::IdRequired(fresh_id(&join))));
         } else if id.is_empty() {
             self.add(fresh_id(&join), &join, profile, reply, settings, now);
-        } else if join.who.instance_id.is_none() && self.invited.remove(id).is_some() {
+        } else if join.who.instance_id.is_none() && self.invited.remove(id) {
             self.add(id.to_owned(), &join, profile, reply, settings, now);
         } else {
             self.members.check(join.who)?;
@@ -50,7 +52,14 @@ impl Classic {
     }
 
     /// `id` is the member that the request speaks for, if there is one.
-    fn check_room(&mut self, id: &str, profile: &Profile, settings: &Settings, now: Instant) -> Result<(), ErrorCode> {
+    fn check_room(
+        &mut self,
+        id: &str,
+        profile: &Profile,
+        settings: &Settings,
+        room: usize,
+        now: Instant,
+    ) -> Result<(), ErrorCode> {
         let member = self.members.get(id);
         let has_seat = if self.members.len() < settings.group_max_size {
             true
@@ -61,8 +70,14 @@ impl Classic {
         } else {
             member.is_some()
         };
-        let others = self.members.bytes() - member.map_or(0, |member| member.profile().bytes());
-        if has_seat && others + profile.bytes() <= MAX_DECISION_BYTES {
+        let known = member.map(|member| member.profile().bytes());
+        let others = self.members.bytes() - known.unwrap_or(0);
+        let growth = match known {
+            Some(known) => profile.bytes().saturating_sub(known),
+            None if self.members.is_empty() => MEMBERS_BYTES + profile.bytes(),
+            None => profile.bytes().max(INVITATION_BYTES),
+        };
+        if has_seat && others + profile.bytes() <= MAX_DECISION_BYTES && growth <= room {
             return Ok(());
         }
         self.invited.remove(id);

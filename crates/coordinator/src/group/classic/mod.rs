@@ -2,6 +2,8 @@
 //!
 //! Subscriptions and assignments are opaque bytes here: Connect and Streams have formats of their own.
 
+mod describe;
+mod invitations;
 mod join;
 mod members;
 mod rebalance;
@@ -16,7 +18,11 @@ use tokio::sync::oneshot;
 
 use super::{Assigned, Identity, SyncUp};
 use crate::runtime::MAX_DECISION_BYTES;
+use invitations::Invitations;
 use members::{Members, Waiting};
+
+/// About what the tables of members take as soon as there is one.
+const MEMBERS_BYTES: usize = 4 << 10;
 
 /// An answer that may have to wait for other members.
 pub(super) type Pending<T> = oneshot::Receiver<Result<T, ErrorCode>>;
@@ -32,8 +38,9 @@ pub(super) struct Classic {
     /// Of this generation, or of the next if there was none. It may have left.
     leader: Option<String>,
     members: Members,
-    /// Ids that have been issued and not yet used, and when each lapses. A rebalance waits for them.
-    invited: BTreeMap<String, Instant>,
+    invited: Invitations,
+    /// Of the last assignment. It goes on counting through a rebalance, so that there is room for the next.
+    assigned_bytes: usize,
     /// When the members that have not asked for this generation's assignment are dropped.
     sync_deadline: Option<Instant>,
     alarm: Alarm,
@@ -78,12 +85,19 @@ impl Classic {
         self.alarm.0
     }
 
-    /// Nothing would be lost by forgetting the group.
-    pub(super) fn is_unused(&self) -> bool {
-        self.generation == 0 && self.phase == Phase::Empty && self.invited.is_empty()
+    /// It has no members, and none is on its way.
+    pub(super) fn is_idle(&self) -> bool {
+        self.phase == Phase::Empty && self.invited.is_empty()
     }
 
-    pub(super) fn sync(&mut self, sync: SyncUp, now: Instant) -> Result<Pending<Assigned>, ErrorCode> {
+    /// About what it takes in memory.
+    pub(super) fn bytes(&self) -> usize {
+        let members = if self.members.is_empty() { 0 } else { MEMBERS_BYTES + self.members.bytes() };
+        members + self.assigned_bytes + self.invited.bytes() + self.protocol_type.len()
+    }
+
+    /// `room` is how many bytes the group may grow by, here and in [`Self::join`].
+    pub(super) fn sync(&mut self, sync: SyncUp, room: usize, now: Instant) -> Result<Pending<Assigned>, ErrorCode> {
         self.check_current(sync.who, sync.generation)?;
         if sync.protocol_type.is_some_and(|claimed| claimed != self.protocol_type)
             || sync.protocol.zip(self.protocol.as_deref()).is_some_and(|(claimed, chosen)| claimed != chosen)
@@ -101,14 +115,15 @@ impl Classic {
         if self.phase == Phase::Stable {
             member.answer_sync(&self.protocol_type, self.protocol.as_deref(), now, &mut self.alarm);
         } else if self.leads(id) {
-            self.assign(sync.assignments.into_iter().collect(), now)?;
+            self.assign(sync.assignments.into_iter().collect(), room, now)?;
         }
         Ok(pending)
     }
 
     /// Members that the leader leaves out get an empty assignment.
-    fn assign(&mut self, assignments: BTreeMap<&str, &[u8]>, now: Instant) -> Result<(), ErrorCode> {
-        if assignments.values().map(|bytes| bytes.len()).sum::<usize>() + self.members.bytes() > MAX_DECISION_BYTES {
+    fn assign(&mut self, assignments: BTreeMap<&str, &[u8]>, room: usize, now: Instant) -> Result<(), ErrorCode> {
+        let bytes: usize = assignments.values().map(|bytes| bytes.len()).sum();
+        if bytes + self.members.bytes() > MAX_DECISION_BYTES || bytes.saturating_sub(self.assigned_bytes) > room {
             // As in Kafka: the protocol has no better word for it.
             self.rebalance(now);
             return Err(ErrorCode::UnknownServerError);
@@ -117,7 +132,7 @@ impl Classic {
             member.assignment = Bytes::copy_from_slice(assignments.get(id).copied().unwrap_or_default());
             member.answer_sync(&self.protocol_type, self.protocol.as_deref(), now, &mut self.alarm);
         }
-        self.phase = Phase::Stable;
+        (self.phase, self.assigned_bytes) = (Phase::Stable, bytes);
         self.unsaved = true;
         Ok(())
     }
@@ -154,7 +169,7 @@ impl Classic {
     }
 
     fn dismiss(&mut self, who: Identity) -> Result<(), ErrorCode> {
-        if self.invited.remove(who.member_id).is_some() {
+        if self.invited.remove(who.member_id) {
             return Ok(());
         }
         // An operator removes a static member by its instance id alone.

@@ -61,7 +61,7 @@ impl Classic {
         // Kafka stores a generation only with its assignment, so a failover in between hands the number out twice (T6).
         self.unsaved = true;
         if self.members.is_empty() {
-            self.phase = Phase::Empty;
+            (self.phase, self.assigned_bytes) = (Phase::Empty, 0);
             return;
         }
         self.phase = Phase::Completing;
@@ -97,7 +97,7 @@ impl Classic {
     /// Acts on the deadlines that have come, if any has, and sets the alarm for the next.
     pub(in crate::group) fn expire(&mut self, initial_delay: Duration, now: Instant) {
         let has_come = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
-        self.invited.retain(|_, lapses| *lapses > now);
+        self.invited.expire(now);
         let sync_is_over = self.sync_deadline.take_if(|deadline| *deadline <= now).is_some();
         if self.members.evict(|member| has_come(member.expires) || sync_is_over && member.owes_sync) {
             self.rebalance(now);
@@ -110,7 +110,9 @@ impl Classic {
             _ => self.complete_if_all_joined(now),
         }
         let sessions = self.members.iter().filter_map(|(_, member)| member.expires);
-        let others = self.invited.values().copied().chain(self.sync_deadline).chain(self.join_deadline());
+        // Each call visits every member, so invitations lapse in bunches.
+        let lapse = self.invited.next_lapse().map(|lapse| lapse.max(now + Duration::from_secs(1)));
+        let others = lapse.into_iter().chain(self.sync_deadline).chain(self.join_deadline());
         self.alarm = Alarm(sessions.chain(others).min());
     }
 

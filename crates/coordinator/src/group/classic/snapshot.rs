@@ -51,6 +51,7 @@ impl Classic {
             protocol_type: snapshot.protocol_type.to_owned(),
             protocol: snapshot.protocol.map(str::to_owned),
             leader: snapshot.leader.map(str::to_owned),
+            assigned_bytes: snapshot.members.iter().map(|member| member.assignment.len()).sum(),
             ..Self::default()
         };
         for stored in &snapshot.members {

@@ -1,5 +1,7 @@
 //! The group machine, driven by requests and a clock. Its log is a list of batches.
 
+mod lifecycle;
+
 use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::net::Ipv4Addr;
@@ -15,7 +17,6 @@ use sortie_protocol::batch::{self, Builder};
 use sortie_protocol::{LeaderEpoch, Offset, Timestamp, TopicId, Uuid};
 
 use super::classic::Pending;
-use super::machine::GroupMachine;
 use super::record::Record;
 use super::*;
 use crate::runtime::{Machine, Malformed};
@@ -29,7 +30,9 @@ struct Bench {
     settings: Arc<Settings>,
     machine: GroupMachine,
     log: Vec<Builder>,
+    memory: Memory,
     now: Instant,
+    wall: Timestamp,
     nonces: u128,
 }
 
@@ -39,8 +42,19 @@ impl Bench {
     }
 
     fn with(settings: Settings) -> Self {
-        let settings = Arc::new(settings);
-        Self { machine: GroupMachine::new(settings.clone()), settings, log: Vec::new(), now: Instant::now(), nonces: 0 }
+        let (settings, memory) = (Arc::new(settings), Memory::default());
+        let machine = GroupMachine::new(settings.clone(), &memory);
+        let mut bench = Self {
+            machine,
+            settings,
+            memory,
+            log: Vec::new(),
+            now: Instant::now(),
+            wall: Timestamp(0x0102),
+            nonces: 0,
+        };
+        bench.step(GroupMachine::resume);
+        bench
     }
 
     /// A stable group in generation 1, led by the first member. Each is assigned its own id.
@@ -56,16 +70,22 @@ impl Bench {
     }
 
     fn step<T>(&mut self, decision: impl FnOnce(&mut GroupMachine, &mut Step) -> T) -> T {
-        decision(&mut self.machine, &mut Step::new(self.now, Timestamp(0x0102), &mut self.log))
+        decision(&mut self.machine, &mut Step::new(self.now, self.wall, &mut self.log))
     }
 
     fn advance(&mut self, seconds: u64) {
         let end = self.now + Duration::from_secs(seconds);
+        self.step(GroupMachine::expire);
         while let Some(deadline) = self.machine.next_deadline().filter(|&deadline| deadline <= end) {
-            self.now = self.now.max(deadline);
+            self.pass_to(deadline);
             self.step(GroupMachine::expire);
         }
-        self.now = end;
+        self.pass_to(end);
+    }
+
+    fn pass_to(&mut self, time: Instant) {
+        self.wall = self.wall + (time - self.now).as_millis() as i64;
+        self.now = self.now.max(time);
     }
 
     /// Advances while `ids` send a heartbeat each second.
@@ -89,7 +109,7 @@ impl Bench {
     }
 
     fn fail_over(&mut self) {
-        self.machine = GroupMachine::new(self.settings.clone());
+        self.machine = GroupMachine::new(self.settings.clone(), &self.memory);
         for (key, value) in self.records() {
             self.machine.replay(&key, value.as_deref()).unwrap();
         }
@@ -158,7 +178,15 @@ fn protocols(names: &[&'static str]) -> Vec<Protocol> {
 
 fn commit(offset: i64) -> Commit<'static> {
     let leader_epoch = Some(LeaderEpoch(5));
-    Commit { topic: "t", topic_id: TOPIC, partition: 3, offset: Offset(offset), leader_epoch, metadata: "m" }
+    Commit {
+        topic: "t",
+        topic_id: TOPIC,
+        partition: 3,
+        offset: Offset(offset),
+        leader_epoch,
+        metadata: "m",
+        retention: None,
+    }
 }
 
 #[track_caller]
@@ -229,7 +257,7 @@ fn a_group_that_nobody_joined_leaves_nothing_behind() {
     let mut bench = Bench::new();
     invitation(&mut bench);
     bench.advance(SESSION);
-    assert!(bench.log.is_empty() && bench.machine.next_deadline().is_none());
+    assert!(bench.log.is_empty() && bench.machine.list(|_| true).is_empty());
     assert_eq!(bench.commit(who("x"), 1, 0), Err(GroupIdNotFound));
 }
 
@@ -269,7 +297,7 @@ fn a_silent_member_expires_and_the_last_one_empties_the_group() {
     assert_eq!((bench.heartbeat(&a, 1), bench.heartbeat(&b, 1)), (Err(UnknownMemberId), Err(RebalanceInProgress)));
     assert_eq!(joined(bench.join(member(&b)).unwrap()).leader, b);
     bench.advance(REBALANCE);
-    assert_eq!(bench.machine.next_deadline(), None);
+    assert_eq!(bench.machine.describe(GROUP).unwrap().state, State::Empty);
     assert_eq!(bench.commit(who(""), -1, 1), Ok(()));
 }
 
@@ -331,7 +359,7 @@ fn limits_are_enforced() {
     assert_eq!(bench.join(instance(&long)).err(), Some(InvalidRequest));
     assert_eq!(bench.join(Join { protocols: bulky, ..newcomer() }).err(), Some(GroupMaxSizeReached));
     let mut outsider = |group, commits| bench.step(|machine, step| machine.commit(group, who(""), -1, commits, step));
-    let many = vec![commit(0); 2000];
+    let many = Vec::from_iter((0..200).map(|partition| Commit { partition, ..commit(0) }));
     assert_eq!(outsider(&long, &many), Err(InvalidGroupId));
     assert_eq!(outsider(&long[..30_000], &many), Err(InvalidCommitOffsetSize));
 
@@ -403,7 +431,7 @@ fn an_offset_is_stored_in_kafka_s_format() {
 fn a_record_that_is_cut_short_is_an_error() {
     let (mut bench, [a]) = Bench::stable([instance("a")]);
     let metadata = "m".repeat(200);
-    let commits = [Commit { metadata: &metadata, ..commit(1) }];
+    let commits = [Commit { metadata: &metadata, retention: Some(Duration::ZERO), ..commit(1) }];
     bench.step(|machine, step| machine.commit(GROUP, who(&a), 1, &commits, step)).unwrap();
     for (key, value) in bench.records() {
         let value = value.unwrap();

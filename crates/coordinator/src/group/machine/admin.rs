@@ -1,0 +1,52 @@
+//! What operators ask of groups: to see them, and to delete them or their offsets.
+
+use sortie_protocol::ErrorCode;
+
+use super::GroupMachine;
+use crate::group::record::Record;
+use crate::group::{Description, Listing, State};
+use crate::runtime::Step;
+
+impl GroupMachine {
+    pub(in crate::group) fn list(&self, wanted: impl Fn(State) -> bool) -> Vec<Listing> {
+        let groups = self.groups.iter().filter(|(_, group)| wanted(group.classic.state()));
+        groups.map(|(id, group)| group.classic.listing(id)).collect()
+    }
+
+    pub(in crate::group) fn describe(&self, id: &str) -> Result<Description, ErrorCode> {
+        Ok(self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?.classic.describe())
+    }
+
+    /// A later group of the same name counts its generations from 1 again. No member of this one can be taken for one
+    /// of that, because no member id is ever issued twice (T6).
+    pub(in crate::group) fn delete(&mut self, id: &str, step: &mut Step) -> Result<(), ErrorCode> {
+        let group = self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
+        if group.classic.state() != State::Empty {
+            return Err(ErrorCode::NonEmptyGroup);
+        }
+        let offsets = group.offsets.select(|_, _| true);
+        step.allow_cut();
+        self.remove_offsets(id, offsets, step);
+        self.record(Record::GroupRemoved { group: id }, step);
+        Ok(())
+    }
+
+    /// Returns an outcome for each of these topics and partitions.
+    pub(in crate::group) fn delete_offsets(
+        &mut self,
+        id: &str,
+        partitions: &[(&str, i32)],
+        step: &mut Step,
+    ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
+        let group = self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
+        let subscribed = group.classic.subscribed().ok_or(ErrorCode::NonEmptyGroup)?;
+        let check = |topic| if subscribed.to(topic) { Err(ErrorCode::GroupSubscribedToTopic) } else { Ok(()) };
+        let outcomes = partitions.iter().map(|&(topic, _)| check(topic)).collect();
+        let named = std::collections::BTreeSet::from_iter(partitions);
+        let doomed =
+            named.into_iter().filter(|&&(topic, index)| check(topic).is_ok() && group.offsets.has(topic, index));
+        let doomed = doomed.map(|&(topic, index)| (topic.to_owned(), index)).collect();
+        self.remove_offsets(id, doomed, step);
+        Ok(outcomes)
+    }
+}

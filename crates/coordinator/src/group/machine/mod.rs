@@ -1,0 +1,269 @@
+//! All the groups of one partition of the offsets topic.
+
+mod admin;
+mod clock;
+mod expiry;
+mod memory;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use sortie_config::Settings;
+use sortie_host::Instant;
+use sortie_metadata::OFFSETS_TOPIC;
+use sortie_protocol::{ErrorCode, Timestamp, TopicId};
+
+use super::classic::{Classic, Pending};
+use super::record::{MAX_STRING, OVERHEAD, Record};
+use super::{Admission, Assigned, Commit, Identity, Join, Offsets, SyncUp};
+use crate::runtime::{Machine, Malformed, Step, Timers};
+use clock::Clock;
+pub(super) use memory::Memory;
+use memory::Share;
+
+/// One commit is one batch, in which every record repeats the group's id. Kafka's limit is a quarter of this.
+const MAX_COMMIT_BYTES: usize = 4 << 20;
+/// About what a group takes in memory before it has members or offsets.
+const GROUP_BYTES: usize = 1 << 10;
+
+pub(super) struct GroupMachine {
+    settings: Arc<Settings>,
+    groups: BTreeMap<String, Group>,
+    /// By group.
+    timers: Timers,
+    /// When to look for what has expired. `None` while there are no groups.
+    next_sweep: Option<Instant>,
+    clock: Clock,
+    memory: Share,
+}
+
+#[derive(Default)]
+struct Group {
+    /// It never has members if the group only stores offsets.
+    classic: Classic,
+    offsets: Offsets,
+    /// When its membership was last stored. For an empty group, that is when its last member went.
+    changed_at: Timestamp,
+    /// The log has had records of it, so it stays until it is deleted or expires.
+    stored: bool,
+}
+
+impl Group {
+    /// The id counts for each offset, since that is what storing or deleting them all would write.
+    fn bytes(&self, id: &str) -> usize {
+        GROUP_BYTES + id.len() * (2 + self.offsets.len()) + self.classic.bytes() + self.offsets.bytes()
+    }
+}
+
+impl GroupMachine {
+    pub(super) fn new(settings: Arc<Settings>, memory: &Memory) -> Self {
+        Self {
+            groups: BTreeMap::new(),
+            timers: Timers::default(),
+            next_sweep: None,
+            clock: Clock::new(settings.offsets_retention),
+            memory: memory.share(settings.group_memory_bytes),
+            settings,
+        }
+    }
+
+    pub(super) fn join(&mut self, id: &str, join: Join, step: &mut Step) -> Result<Pending<Admission>, ErrorCode> {
+        let settings = self.settings.clone();
+        storable(id)?;
+        if !(settings.group_min_session_timeout..=settings.group_max_session_timeout).contains(&join.session_timeout) {
+            return Err(ErrorCode::InvalidSessionTimeout);
+        }
+        if !join.who.member_id.is_empty() && !self.groups.contains_key(id) {
+            return Err(ErrorCode::UnknownMemberId);
+        }
+        let room = self.room_for(id);
+        self.with_members(id, step, |group, now| group.join(join, &settings, room, now))
+    }
+
+    pub(super) fn sync(&mut self, id: &str, sync: SyncUp, step: &mut Step) -> Result<Pending<Assigned>, ErrorCode> {
+        let room = self.memory.room(false);
+        self.with_members(id, step, |group, now| group.sync(sync, room, now))
+    }
+
+    pub(super) fn heartbeat(
+        &mut self,
+        id: &str,
+        who: Identity,
+        generation: i32,
+        step: &mut Step,
+    ) -> Result<(), ErrorCode> {
+        self.with_members(id, step, |group, now| group.heartbeat(who, generation, now))
+    }
+
+    pub(super) fn leave(&mut self, id: &str, who: &[Identity], step: &mut Step) -> Vec<Result<(), ErrorCode>> {
+        self.with_members(id, step, |group, now| group.leave(who, now))
+    }
+
+    /// The check of the member and the write are one decision, so no rebalance can come between them (T6).
+    pub(super) fn commit(
+        &mut self,
+        group: &str,
+        who: Identity,
+        generation: i32,
+        commits: &[Commit],
+        step: &mut Step,
+    ) -> Result<(), ErrorCode> {
+        storable(group)?;
+        if generation >= 0 && !self.groups.contains_key(group) {
+            return Err(ErrorCode::GroupIdNotFound);
+        }
+        self.with_members(group, step, |group, now| group.admit_commit(who, generation, now))?;
+        // Of a partition that is named more than once, only the last mention would have any effect.
+        let latest: BTreeMap<_, _> = commits.iter().map(|commit| ((commit.topic, commit.partition), commit)).collect();
+        let sizes = latest.values().map(|commit| OVERHEAD + group.len() + commit.topic.len() + commit.metadata.len());
+        if sizes.sum::<usize>() > MAX_COMMIT_BYTES
+            || self.offsets(group).growth(latest.values().copied(), group.len()) > self.room_for(group)
+        {
+            return Err(ErrorCode::InvalidCommitOffsetSize);
+        }
+        let at = self.clock.stamp(step);
+        for &commit in latest.into_values() {
+            self.record(Record::Offset { group, commit, at }, step);
+        }
+        Ok(())
+    }
+
+    pub(super) fn offsets(&self, group: &str) -> &Offsets {
+        static NONE: Offsets = Offsets::new();
+        self.groups.get(group).map_or(&NONE, |group| &group.offsets)
+    }
+
+    /// How many bytes the group may grow by.
+    fn room_for(&self, id: &str) -> usize {
+        if self.groups.contains_key(id) {
+            self.memory.room(false)
+        } else {
+            self.memory.room(true).saturating_sub(Group::default().bytes(id))
+        }
+    }
+
+    /// Lets `change` at a group's members, and then brings the log into line with them.
+    ///
+    /// Membership is the one thing that does not change through [`Self::apply`]: most of it (who waits, who has been
+    /// heard from) is never stored, so the log gets snapshots of it.
+    fn with_members<T>(&mut self, id: &str, step: &mut Step, change: impl FnOnce(&mut Classic, Instant) -> T) -> T {
+        let at = self.clock.stamp(step);
+        self.edit(id, |group| {
+            let outcome = change(&mut group.classic, step.now);
+            if let Some(snapshot) = group.classic.take_snapshot(at) {
+                let (generation, members) = (snapshot.generation, snapshot.members.len());
+                tracing::debug!(group = id, generation, members, "storing");
+                Record::Membership { group: id, snapshot }.write(step);
+                (group.changed_at, group.stored) = (at, true);
+            }
+            outcome
+        })
+    }
+
+    /// The one way to change a group, which keeps the timers and the count of memory in step with it. A group that
+    /// does not exist is a blank one, and one that is left blank ceases to exist.
+    fn edit<T>(&mut self, id: &str, change: impl FnOnce(&mut Group) -> T) -> T {
+        let (group, bytes) = match self.groups.get_mut(id) {
+            Some(group) => {
+                let bytes = group.bytes(id);
+                (group, bytes)
+            }
+            None => (self.groups.entry(id.to_owned()).or_default(), 0),
+        };
+        let alarm = group.classic.alarm();
+        let outcome = change(group);
+        let remains = group.stored || !group.classic.is_idle();
+        self.timers.reset(id, alarm, group.classic.alarm().filter(|_| remains));
+        self.memory.replace(bytes, if remains { group.bytes(id) } else { 0 });
+        if !remains {
+            self.groups.remove(id);
+        }
+        outcome
+    }
+
+    fn record(&mut self, record: Record, step: &mut Step) {
+        record.write(step);
+        self.apply(record);
+    }
+
+    /// A record touches only what its key names, so the newest record of each key is all that a load needs.
+    fn apply(&mut self, record: Record) {
+        match record {
+            Record::Offset { group, commit, at } => self.edit(group, |group| {
+                group.offsets.insert(&commit, at);
+                group.stored = true;
+            }),
+            Record::OffsetRemoved { group, topic, partition } => {
+                self.edit(group, |group| group.offsets.remove(topic, partition));
+            }
+            Record::Membership { group, snapshot } => self.edit(group, |group| {
+                (group.classic, group.changed_at, group.stored) = (Classic::restore(&snapshot), snapshot.at, true);
+            }),
+            Record::GroupRemoved { group } => self.edit(group, |group| {
+                let offsets = std::mem::take(&mut group.offsets);
+                *group = Group { stored: offsets.len() > 0, offsets, ..Group::default() };
+            }),
+        }
+    }
+
+    /// Writes a tombstone for each of these topics and partitions. There may be too many for one batch.
+    fn remove_offsets(&mut self, group: &str, doomed: Vec<(String, i32)>, step: &mut Step) {
+        for (topic, partition) in doomed {
+            step.allow_cut();
+            self.record(Record::OffsetRemoved { group, topic: &topic, partition }, step);
+        }
+    }
+
+    fn ids(&self) -> Vec<String> {
+        self.groups.keys().cloned().collect()
+    }
+}
+
+impl Machine for GroupMachine {
+    const TOPIC: &str = OFFSETS_TOPIC;
+
+    fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
+        let record = Record::parse(key, value)?;
+        self.clock.replay(record.time());
+        self.apply(record);
+        Ok(())
+    }
+
+    fn resume(&mut self, step: &mut Step) {
+        self.clock.start(step);
+        let settings = self.settings.clone();
+        for id in self.ids() {
+            self.edit(&id, |group| group.classic.resume(&settings, step.now));
+        }
+    }
+
+    fn forget_deleted_topics(&mut self, exists: &dyn Fn(TopicId) -> bool, step: &mut Step) {
+        for id in self.ids() {
+            let orphans = self.offsets(&id).select(|_, committed| !exists(committed.topic_id));
+            self.remove_offsets(&id, orphans, step);
+        }
+    }
+
+    fn next_deadline(&self) -> Option<Instant> {
+        self.timers.next().into_iter().chain(self.next_sweep).min()
+    }
+
+    fn expire(&mut self, step: &mut Step) {
+        while let Some(id) = self.timers.due(step.now) {
+            let _group = tracing::info_span!("group", id).entered();
+            let delay = self.settings.group_initial_rebalance_delay;
+            step.allow_cut();
+            self.with_members(&id, step, |group, now| group.expire(delay, now));
+        }
+        if self.next_sweep.take_if(|due| *due <= step.now).is_some() {
+            self.sweep(step);
+        }
+        if !self.groups.is_empty() {
+            self.next_sweep.get_or_insert(step.now + self.settings.offsets_retention_check);
+        }
+    }
+}
+
+fn storable(group: &str) -> Result<(), ErrorCode> {
+    if group.len() <= MAX_STRING { Ok(()) } else { Err(ErrorCode::InvalidGroupId) }
+}
