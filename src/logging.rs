@@ -32,7 +32,7 @@ pub fn print_error(message: &str) {
     _ = writeln!(io::stderr(), "error: {}", printable(message));
 }
 
-fn printable(text: &str) -> String {
+pub fn printable(text: &str) -> String {
     let mut printable = String::with_capacity(text.len());
     for c in text.chars() {
         if c.is_control() { printable.extend(c.escape_default()) } else { printable.push(c) }

@@ -2,6 +2,7 @@
 
 mod dev;
 mod exposure;
+mod inspect;
 mod logging;
 mod options;
 mod serve;
@@ -27,6 +28,8 @@ enum Command {
     Serve(serve::Serve),
     /// Run a cluster of three nodes on this machine
     Dev(dev::Dev),
+    /// List, print and check what a data directory holds, without changing it
+    Inspect(inspect::Inspect),
 }
 
 fn main() -> ExitCode {
@@ -40,6 +43,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(serve) => serve.run(),
         Command::Dev(dev) => dev.run(),
+        Command::Inspect(inspect) => inspect.run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -6,6 +6,7 @@ mod clients;
 mod failures;
 mod groups;
 mod harness;
+mod inspect;
 mod lifecycle;
 mod refusals;
 mod timestamps;

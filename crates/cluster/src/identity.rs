@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
-use sortie_host::{Format, Host, Queue};
+use sortie_host::{Disk, Format, Host, Queue};
 use sortie_metadata::{DiskId, Founding};
 
 const PATH: &str = "identity";
@@ -18,14 +18,13 @@ pub(crate) struct Identity {
 
 impl Identity {
     pub(crate) async fn load(host: &Host) -> io::Result<Option<Self>> {
-        let load = |disk: &dyn sortie_host::Disk| {
-            // A killed process may have renamed the file into place without making that durable.
-            disk.sync_dir("")?;
-            FORMAT.load(disk, PATH)
-        };
+        // A killed process may have renamed the file into place without making that durable.
+        host.blocking(Queue::Metadata, |disk| disk.sync_dir("").and_then(|()| Self::read(disk))).await
+    }
+
+    pub(crate) fn read(disk: &dyn Disk) -> io::Result<Option<Self>> {
         let undecodable = |_| io::Error::new(ErrorKind::InvalidData, format!("{PATH} cannot be decoded"));
-        let bytes = host.blocking(Queue::Metadata, load).await?;
-        bytes.map(|bytes| postcard::from_bytes(&bytes).map_err(undecodable)).transpose()
+        FORMAT.load(disk, PATH)?.map(|bytes| postcard::from_bytes(&bytes).map_err(undecodable)).transpose()
     }
 
     pub(crate) async fn save(&self, host: &Host) -> io::Result<()> {

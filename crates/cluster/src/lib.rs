@@ -9,6 +9,7 @@ mod controller;
 mod error;
 mod heartbeats;
 mod identity;
+mod inspect;
 mod join;
 mod messages;
 mod peers;
@@ -25,6 +26,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 pub use error::StartError;
+pub use inspect::StoredMetadata;
 use parking_lot::Mutex;
 use sortie_config::Settings;
 use sortie_controller::Verdict;

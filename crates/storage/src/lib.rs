@@ -6,6 +6,7 @@
 
 mod checkpoint;
 mod flush;
+pub mod inspect;
 mod journal;
 mod layout;
 mod log;

@@ -25,7 +25,7 @@ pub(crate) async fn recover(host: &Host, options: Options) -> io::Result<Arc<Sha
     host.blocking(Queue::Write, move |disk| read(own, disk, options, salt)).await
 }
 
-fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<Arc<Shared>> {
+pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<Arc<Shared>> {
     let capacity = options.journal_bytes.next_multiple_of(BLOCK as u64);
     let manifest = manifest::load(disk)?;
     let mut snapshots = manifest.as_deref().unwrap_or_default();

@@ -33,11 +33,11 @@ pub(super) struct Log {
 pub(super) struct Reader(Arc<Mutex<State>>);
 
 #[derive(Default)]
-struct State {
+pub(super) struct State {
     vote: Option<Ballot>,
     committed: Option<Position>,
-    purged: Option<Position>,
-    entries: BTreeMap<u64, (Position, Payload)>,
+    pub(super) purged: Option<Position>,
+    pub(super) entries: BTreeMap<u64, (Position, Payload)>,
 }
 
 struct Write {
@@ -101,7 +101,7 @@ async fn write_in_order(host: Host, mut file: LogFile, mut queue: mpsc::Unbounde
 }
 
 impl State {
-    fn apply(&mut self, step: Step) {
+    pub(super) fn apply(&mut self, step: Step) {
         match step {
             Step::Vote(vote) => self.vote = Some(vote),
             Step::Append(position, payload) => _ = self.entries.insert(position.index, (position, payload)),

@@ -4,6 +4,7 @@
 //! it comes into place by a rename.
 
 use std::io::{self, ErrorKind};
+use std::ops::Range;
 use std::sync::Arc;
 
 use sortie_host::{Disk, File, FileRange, checksum};
@@ -37,23 +38,7 @@ impl LogFile {
             file => file?,
         };
         let bytes = FileRange { range: 0..file.size()?, file: file.clone() }.read()?;
-        match bytes.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk()).map(|version| u32::from_le_bytes(*version))
-        {
-            Some(VERSION) => {}
-            Some(version) => {
-                let message = format!("{PATH} has format version {version}, which only a newer release can read");
-                return Err(io::Error::new(ErrorKind::Unsupported, message));
-            }
-            None => return Err(damaged("has a damaged header")),
-        }
-        let (mut steps, mut last, mut end) = (Vec::new(), HEADER_BYTES, HEADER_BYTES);
-        while let Some(payload) = payload_at(&bytes, end) {
-            steps.extend(postcard::from_bytes::<Vec<Step>>(payload).map_err(|_| damaged("cannot be decoded"))?);
-            (last, end) = (end, end + FRAME_HEADER_BYTES + payload.len());
-        }
-        if end == HEADER_BYTES || (end..bytes.len()).any(|later| payload_at(&bytes, later).is_some()) {
-            return Err(damaged(&format!("is damaged at byte {end}")));
-        }
+        let (steps, Range { start: last, end }) = parse(&bytes)?;
         // The last frame or rename may be only in the page cache. If the frame's sync failed, no later sync saves it
         // unless it is written again (D1).
         file.write_at(last as u64, &bytes[last..end])?;
@@ -82,6 +67,35 @@ impl LogFile {
         self.file.sync()?;
         Ok(Self { end: self.end + frame.len(), ..self })
     }
+}
+
+/// Changes nothing. Returns the steps, and where a torn frame starts if there is one.
+pub(super) fn read(disk: &dyn Disk) -> io::Result<(Vec<Step>, Option<u64>)> {
+    let file = disk.open(PATH)?;
+    let bytes = FileRange { range: 0..file.size()?, file }.read()?;
+    let (steps, last) = parse(&bytes)?;
+    Ok((steps, (last.end < bytes.len()).then_some(last.end as u64)))
+}
+
+/// Returns the steps, and where the last intact frame lies.
+fn parse(bytes: &[u8]) -> io::Result<(Vec<Step>, Range<usize>)> {
+    match bytes.strip_prefix(MAGIC).and_then(|rest| rest.first_chunk()).map(|version| u32::from_le_bytes(*version)) {
+        Some(VERSION) => {}
+        Some(version) => {
+            let message = format!("{PATH} has format version {version}, which only a newer release can read");
+            return Err(io::Error::new(ErrorKind::Unsupported, message));
+        }
+        None => return Err(damaged("has a damaged header")),
+    }
+    let (mut steps, mut last, mut end) = (Vec::new(), HEADER_BYTES, HEADER_BYTES);
+    while let Some(payload) = payload_at(bytes, end) {
+        steps.extend(postcard::from_bytes::<Vec<Step>>(payload).map_err(|_| damaged("cannot be decoded"))?);
+        (last, end) = (end, end + FRAME_HEADER_BYTES + payload.len());
+    }
+    if end == HEADER_BYTES || (end..bytes.len()).any(|later| payload_at(bytes, later).is_some()) {
+        return Err(damaged(&format!("is damaged at byte {end}")));
+    }
+    Ok((steps, last..end))
 }
 
 fn payload_at(bytes: &[u8], position: usize) -> Option<&[u8]> {

@@ -1,5 +1,6 @@
 //! The metadata log. All of openraft stays behind this module.
 
+mod inspect;
 mod log;
 mod log_file;
 mod machine;
@@ -24,6 +25,7 @@ use sortie_host::{Host, Queue};
 use sortie_metadata::{Change, DiskId, Image};
 use tokio::sync::watch;
 
+pub(crate) use self::inspect::inspect;
 pub(crate) use self::network::{Reply, Request};
 use crate::peers::Peers;
 
@@ -44,6 +46,14 @@ impl fmt::Display for Proposal {
     }
 }
 
+/// The snapshot must have all that the log has dropped.
+fn check_snapshot(purged: Option<u64>, snapshot: &stored::Snapshot) -> io::Result<()> {
+    if purged > snapshot.applied.map(|position| position.index) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "raft/snapshot is missing or out of date"));
+    }
+    Ok(())
+}
+
 /// What `raft/` holds.
 pub(crate) struct Storage {
     log: log::Log,
@@ -56,9 +66,7 @@ impl Storage {
         let open = move |disk: &_| io::Result::Ok((log_file::LogFile::open(disk, is_new)?, machine::load(disk)?));
         let ((file, steps), snapshot) = host.blocking(Queue::Metadata, open).await?;
         let log = log::Log::start(host, file, steps);
-        if log.purged_index() > snapshot.applied.map(|position| position.index) {
-            return Err(io::Error::new(io::ErrorKind::InvalidData, "raft/snapshot is missing or out of date"));
-        }
+        check_snapshot(log.purged_index(), &snapshot)?;
         Ok(Self { log, machine: machine::Machine::new(host, snapshot) })
     }
 

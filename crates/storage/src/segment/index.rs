@@ -13,7 +13,7 @@ use super::Place;
 use crate::layout::SegmentName;
 
 pub(crate) const INTERVAL: u64 = 32 << 10;
-const SLOT: usize = 32;
+pub(crate) const SLOT: usize = 32;
 const VERSION: u32 = 1;
 
 /// How many slots a segment of this size has.
@@ -39,7 +39,7 @@ pub(crate) fn write(disk: &dyn Disk, segment: &SegmentName, first_slot: u64, pla
     disk.open_or_create(&segment.index())?.write_at(position(first_slot), &bytes)
 }
 
-fn position(slot: u64) -> u64 {
+pub(crate) fn position(slot: u64) -> u64 {
     (slot - 1) * SLOT as u64
 }
 

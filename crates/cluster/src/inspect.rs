@@ -1,0 +1,35 @@
+//! What a data directory says of its cluster, read without changing it.
+
+use std::io::{self, ErrorKind};
+use std::sync::Arc;
+
+use sortie_host::Disk;
+use sortie_metadata::Image;
+use sortie_protocol::BrokerId;
+
+use crate::identity::Identity;
+use crate::raft;
+
+#[derive(Default)]
+pub struct StoredMetadata {
+    /// After the last entry of the Raft log, committed or not. If there are errors, as much as could be read.
+    pub image: Arc<Image>,
+    pub node: Option<BrokerId>,
+    /// Where the Raft log's intact frames end, if something follows that a start would take for a torn write.
+    pub torn_at: Option<(&'static str, u64)>,
+    /// Each names its file.
+    pub errors: Vec<io::Error>,
+}
+
+impl StoredMetadata {
+    pub fn read(disk: &dyn Disk) -> Self {
+        let mut found = Self::default();
+        raft::inspect(disk, &mut found);
+        match Identity::read(disk) {
+            Ok(Some(identity)) => found.node = found.image.broker_with_disk(identity.disk).map(|broker| broker.id),
+            Ok(None) => found.errors.push(io::Error::new(ErrorKind::InvalidData, "identity is missing")),
+            Err(error) => found.errors.push(error),
+        }
+        found
+    }
+}

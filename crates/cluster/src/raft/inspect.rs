@@ -1,0 +1,32 @@
+//! The metadata in `raft/`, with no Raft running.
+
+use std::sync::Arc;
+
+use sortie_host::Disk;
+
+use super::stored::Payload;
+use super::{check_snapshot, log, log_file, machine};
+use crate::StoredMetadata;
+
+pub(crate) fn inspect(disk: &dyn Disk, found: &mut StoredMetadata) {
+    // The log first: a running node drops entries only once its snapshot has them.
+    let mut state = log::State::default();
+    match log_file::read(disk) {
+        Ok((steps, torn_at)) => {
+            steps.into_iter().for_each(|step| state.apply(step));
+            found.torn_at = torn_at.map(|position| (log_file::PATH, position));
+        }
+        Err(error) => found.errors.push(error),
+    }
+    let snapshot = match machine::load(disk) {
+        Ok(snapshot) => snapshot,
+        Err(error) => return found.errors.push(error),
+    };
+    found.errors.extend(check_snapshot(state.purged.map(|position| position.index), &snapshot).err());
+    found.image = snapshot.image;
+    for (_, (_, payload)) in state.entries.range(snapshot.applied.map_or(0, |position| position.index + 1)..) {
+        if let Payload::Change(change) = payload {
+            Arc::make_mut(&mut found.image).commit(change);
+        }
+    }
+}

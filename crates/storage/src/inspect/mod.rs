@@ -1,0 +1,105 @@
+//! A look at a data directory that writes nothing and starts no task.
+
+mod segment;
+
+use std::io::{self, ErrorKind};
+
+use sortie_host::{Disk, Host};
+use sortie_protocol::{LeaderEpoch, Offset, PartitionId, TopicId, Uuid};
+
+pub use self::segment::{Found, StoredSegment};
+use crate::layout::{LOGS, LogName, MANIFEST, SegmentName, UNEXPLAINED, number_in};
+use crate::manifest::damaged;
+use crate::{LastStop, Log, Options, Storage, recovery};
+
+/// One replica, as the next start would have it.
+pub struct StoredLog {
+    pub partition: PartitionId,
+    pub dir: String,
+    /// `None` if only its files are known.
+    pub bounds: Option<Bounds>,
+    pub segments: Vec<StoredSegment>,
+    log: Option<std::sync::Arc<Log>>,
+}
+
+#[derive(Clone, Copy)]
+pub struct Bounds {
+    pub start: Offset,
+    pub end: Offset,
+    /// It may lag.
+    pub high_watermark: Offset,
+}
+
+impl StoredLog {
+    /// Runs a start's recovery, which checks the manifest and the journal. Returns how the node stopped, and its logs.
+    pub fn recover(host: &Host, disk: &dyn Disk) -> io::Result<(LastStop, Vec<Self>)> {
+        // Recovery would take this for a new directory.
+        if !disk.list("")?.iter().any(|name| name == MANIFEST) {
+            return Err(damaged(format!("{MANIFEST} is missing")));
+        }
+        let options = Options { journal_bytes: 0, tail_bytes: usize::MAX };
+        let storage = Storage { shared: recovery::read(host.clone(), disk, options, 0)?, tasks: Default::default() };
+        Ok((storage.last_stop(), storage.logs().into_iter().map(Self::of).collect()))
+    }
+
+    fn of(log: std::sync::Arc<Log>) -> Self {
+        let guard = log.lock();
+        let contents = &guard.state.contents;
+        let segments = contents.segments.iter().map(|segment| {
+            StoredSegment::recovered(contents.name_of(segment), segment, guard.state.tail(segment.generation))
+        });
+        Self {
+            partition: log.partition(),
+            dir: contents.name().dir(),
+            bounds: Some(Bounds { start: guard.start(), end: guard.end(), high_watermark: guard.high_watermark() }),
+            segments: segments.collect(),
+            log: Some(log.clone()),
+        }
+    }
+
+    /// For when recovery fails: the logs as their files alone show them.
+    pub fn from_files(disk: &dyn Disk) -> io::Result<Vec<Self>> {
+        Self::under(disk, LOGS)
+    }
+
+    /// The logs that were moved aside.
+    pub fn unexplained(disk: &dyn Disk) -> io::Result<Vec<Self>> {
+        Self::under(disk, UNEXPLAINED)
+    }
+
+    fn under(disk: &dyn Disk, parent: &str) -> io::Result<Vec<Self>> {
+        let names = match disk.list(parent) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
+            names => names?,
+        };
+        let mut logs = Vec::new();
+        for (log, name) in names.iter().filter_map(|name| Some((log_named(name)?, name))) {
+            let dir = format!("{parent}/{name}");
+            let mut segments = Vec::new();
+            for file in disk.list(&dir)? {
+                if let Some(name) = segment_named(log, &file) {
+                    segments.push(StoredSegment::of_file(disk, name, format!("{dir}/{file}"))?);
+                }
+            }
+            logs.push(Self { partition: log.partition, dir, bounds: None, segments, log: None });
+        }
+        Ok(logs)
+    }
+
+    /// A batch's checksum leaves out its leader epoch, but the manifest has a record of it.
+    fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
+        let log = self.log.as_ref()?.lock();
+        if offset >= log.start() { log.epoch_at(offset) } else { None }
+    }
+}
+
+fn log_named(name: &str) -> Option<LogName> {
+    let (topic, index) = name.split('.').next()?.split_once('-')?;
+    let partition = PartitionId { topic: TopicId(Uuid::try_parse(topic).ok()?), index: index.parse().ok()? };
+    Some(LogName { partition, number: number_in(name)? })
+}
+
+fn segment_named(log: LogName, file: &str) -> Option<SegmentName> {
+    let base = Offset(file.strip_suffix(".log")?.split('.').next()?.parse().ok()?);
+    Some(SegmentName { log, base, generation: number_in(file)? })
+}
