@@ -24,10 +24,11 @@ pub struct Serve {
 
 impl Serve {
     pub fn run(self) -> Result<()> {
-        let (settings, notes) = self.options.settings()?;
+        let (mut settings, notes) = self.options.settings()?;
         logging::start(&settings.log_level);
         notes.iter().for_each(|note| tracing::warn!("{note}"));
         raise_open_file_limit();
+        settings.open_file_limit = getrlimit(Resource::Nofile).current;
         if self.supervised {
             std::thread::Builder::new().name("supervisor".into()).spawn(|| {
                 _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());

@@ -73,9 +73,8 @@ impl Node {
         let client_address = clients.local_address();
         let last_stop = match logs.storage.last_stop() {
             sortie_storage::LastStop::Clean(epoch) => LastStop::Clean(epoch),
-            sortie_storage::LastStop::Crash => LastStop::Crash,
-            sortie_storage::LastStop::CrashWithTornRound => LastStop::CrashWithTornRound,
             sortie_storage::LastStop::DataLost => LastStop::DataLost,
+            _ => LastStop::Crash,
         };
         let startup = Startup { peer_listener, client_address, last_stop, logs: logs.clone() };
         let cluster = Cluster::start(&host, settings.clone(), startup)
@@ -118,8 +117,15 @@ impl Node {
         {
             return Err("the controller does not answer".into());
         }
-        if !broker.replicas.image().is_active(broker.me.id) {
+        let image = broker.replicas.image();
+        if image.version() < broker.cluster.controller_version() {
+            return Err("the node's metadata is behind the controller's".into());
+        }
+        if !image.is_active(broker.me.id) {
             return Err("the controller has taken the node for dead".into());
+        }
+        if broker.cluster.voters_are_changing() {
+            return Err("the voters of the metadata log are changing".into());
         }
         match broker.replicas.out_of_sync() {
             0 => Ok(()),

@@ -21,8 +21,11 @@ const TOPICS_PER_COMMAND: usize = 256;
 impl Cluster {
     /// An image with all that was committed before this call. The wait is bounded.
     pub async fn catch_up(&self) -> Result<Arc<Image>, ApiError> {
-        self.node.command::<()>(Command::Barrier, self.node.usual_deadline()).await?;
-        Ok(self.node.image())
+        let Node { host, barriers, .. } = &*self.node;
+        match host.timeout_at(self.node.usual_deadline(), barriers.pass()).await {
+            Ok(true) => Ok(self.node.image()),
+            Ok(false) | Err(_) => Err(timed_out()),
+        }
     }
 
     /// Returns once this node's image has the topics. One that timed out may still come into being.
@@ -117,10 +120,10 @@ impl Node {
     async fn attempt(self: &Arc<Self>, term: Term, command: Command) -> Option<Decided> {
         let (node, (done, decided)) = (self.clone(), oneshot::channel());
         let _on_the_controller_thread = self.host.spawn(async move {
+            let _turn = if command.is_from_a_client() { node.client_commands.acquire().await.ok() } else { None };
             _ = done.send(if term.leader() == node.disk {
                 node.controller.execute(command).await
             } else {
-                let _turn = node.command_connections.acquire().await;
                 let limit = 2 * patience(&node.settings);
                 node.peers.call(term.leader(), &Request::Command(command), limit).await.ok().flatten()
             });

@@ -9,9 +9,7 @@ use sortie_metadata::ClusterId;
 pub enum StartError {
     #[error("cannot use the data directory: {0}")]
     Disk(String),
-    #[error(
-        "{0}; restore the data directory from a backup or, if other nodes hold its data, empty it so that it refills"
-    )]
+    #[error("{0}; if other nodes hold its replicas, move the data directory away and start again, and it refills")]
     Damaged(String),
     #[error(
         "the data directory is from another cluster than the node at {peer}, which is in {theirs}; \

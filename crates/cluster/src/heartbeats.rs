@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use sortie_controller::Verdict;
@@ -67,6 +68,7 @@ async fn watch(node: Arc<Node>, disk: DiskId) {
         };
         peers.liveness().answered(disk, pulse.process, pulse.stopping);
         if pulse.has_majority {
+            node.controller_version.fetch_max(pulse.version, SeqCst);
             node.had_contact(sent);
         }
         retry = FIRST_RETRY;

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sortie_controller::{Registration, RegistrationError, voter_count};
+use sortie_host::Task;
 use sortie_metadata::{ClusterId, ClusterVersion, Founder, Founding, Image, LastStop};
 use sortie_protocol::{BrokerEpoch, BrokerId};
 use tokio::sync::watch;
@@ -30,23 +31,44 @@ pub(crate) struct Arrival {
 }
 
 pub(crate) async fn run(node: Arc<Node>, arrival: Arrival) {
-    let joined = join(&node, &arrival).await;
+    let (survey, polls) = Survey::start(&node);
+    let joined = join(&node, &arrival, &survey).await;
     node.joined.send_replace(Some(joined.clone()));
     let Ok(me) = joined else { return };
-    let superseded = |image: &Arc<Image>| image.broker(me.id).is_none_or(|b| b.epoch != me.epoch);
-    if node.images.clone().wait_for(superseded).await.is_ok() {
-        let advice = "check that no two nodes share a peer address or a copy of one data directory";
-        node.host.halt(format!("another process has registered as node {}; {advice}", me.id)).await
+    let reason = tokio::select! {
+        biased;
+        reason = superseded(&node, me) => reason,
+        error = late_objection(survey, polls) => error.to_string(),
+    };
+    node.host.halt(reason).await
+}
+
+async fn superseded(node: &Node, me: Me) -> String {
+    let is_superseded = |image: &Arc<Image>| image.broker(me.id).is_none_or(|b| b.epoch != me.epoch);
+    if node.images.clone().wait_for(is_superseded).await.is_err() {
+        std::future::pending().await
+    }
+    let advice = "check that no two nodes share a peer address or a copy of one data directory";
+    format!("another process has registered as node {}; {advice}", me.id)
+}
+
+/// A directory that is a majority by itself joins before its peers are up, so the survey goes on until one agrees.
+async fn late_objection(mut survey: watch::Receiver<Survey>, polls: Vec<Task>) -> StartError {
+    let decided = |survey: &Survey| survey.has_a_member() || survey.objection().is_some();
+    let objection = survey.wait_for(decided).await.ok().and_then(|survey| survey.objection());
+    drop(polls);
+    match objection {
+        Some(error) => error,
+        None => std::future::pending().await,
     }
 }
 
-async fn join(node: &Arc<Node>, arrival: &Arrival) -> Result<Me, StartError> {
-    let (survey, _polls) = Survey::start(node);
+async fn join(node: &Arc<Node>, arrival: &Arrival, survey: &watch::Receiver<Survey>) -> Result<Me, StartError> {
     let steps = async {
         let founding = find_cluster(node, arrival, survey.clone()).await?;
         tokio::select! {
             biased;
-            never = enter_quorum(node, founding, &survey) => match never {},
+            never = enter_quorum(node, founding, survey) => match never {},
             me = register(node, arrival) => me,
         }
     };
@@ -84,7 +106,13 @@ async fn find_cluster<'a>(
                     let peer = address.unwrap_or_else(|| arrival.peer_address.to_string());
                     Plan::Found(vec![Founder { disk: node.disk, peer }])
                 }
-                None => survey.plan(node.disk)?,
+                None => match (survey.plan(node.disk)?, survey.possible_own_entry()) {
+                    // Under any other spelling of its address it would get a new id, and not that of its old disk.
+                    (Plan::Join(_), Some((entry, reason))) if node.settings.peer_advertise.is_none() => Plan::Wait(
+                        format!("waiting for {entry}, which may be this node: {reason}; --peer-advertise settles it"),
+                    ),
+                    (plan, _) => plan,
+                },
             };
             match plan {
                 Plan::Found(founders) => return adopt(node, new_founding(node, founders)).await,

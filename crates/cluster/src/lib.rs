@@ -4,6 +4,7 @@
 //! Everything here runs on a thread and on connections of its own, so that data traffic cannot cause an election.
 
 mod addresses;
+mod barriers;
 mod commands;
 mod controller;
 mod error;
@@ -22,6 +23,7 @@ mod tests;
 use std::io;
 use std::net::SocketAddr;
 use std::ops::Range;
+use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -29,14 +31,15 @@ pub use error::StartError;
 pub use inspect::StoredMetadata;
 use parking_lot::Mutex;
 use sortie_config::Settings;
-use sortie_controller::Verdict;
 pub use sortie_controller::{CreatedTopic, IsrChange, IsrOutcome, NewTopic};
+use sortie_controller::{QuorumStep, Verdict};
 use sortie_host::{Host, Instant, Listener, Stream, Task};
 use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
 use sortie_peer::{Introduction, Service};
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId};
 use tokio::sync::{Semaphore, mpsc, watch};
 
+use crate::barriers::Barriers;
 use crate::controller::Controller;
 use crate::identity::Identity;
 use crate::messages::Command;
@@ -45,7 +48,8 @@ use crate::raft::{Raft, Storage};
 
 /// The pause before trying again what may succeed at any moment.
 const RETRY: Duration = Duration::from_millis(20);
-const MAX_COMMAND_CONNECTIONS: usize = 32;
+/// How many commands for clients a node has under way at once.
+const CLIENT_COMMANDS: usize = 32;
 const UNCLAIMED_REPLICATION_STREAMS: usize = 256;
 
 /// The node's replicas, as far as elections need to know them. Called on the controller's thread, so it must not block.
@@ -92,9 +96,11 @@ struct Node {
     raft: Raft,
     images: watch::Receiver<Arc<Image>>,
     controller: Controller,
-    command_connections: Semaphore,
+    client_commands: Semaphore,
+    barriers: Barriers,
     joined: watch::Sender<Option<Result<Me, StartError>>>,
     last_contact: Mutex<Instant>,
+    controller_version: AtomicU64,
     stopping: Mutex<bool>,
 }
 
@@ -108,6 +114,7 @@ impl Cluster {
         let me = Introduction { cluster: founding.as_ref().map(|f| f.cluster), disk, process, address: None };
         let peers = Arc::new(Peers::new(&host, &settings, me, images.clone()));
         let (controller, inbox) = Controller::new();
+        let (barriers, waiting) = Barriers::new();
         let node = Arc::new(Node {
             raft: Raft::start(&host, &settings, storage, peers.clone()).await?,
             host: host.clone(),
@@ -119,9 +126,11 @@ impl Cluster {
             peers,
             images,
             controller,
-            command_connections: Semaphore::new(MAX_COMMAND_CONNECTIONS),
+            client_commands: Semaphore::new(CLIENT_COMMANDS),
+            barriers,
             joined: watch::Sender::new(None),
             last_contact: Mutex::new(host.now()),
+            controller_version: AtomicU64::new(0),
             stopping: Mutex::new(false),
         });
         let arrival = join::Arrival { peer_address: peer_listener.local_address(), client_address, last_stop };
@@ -129,6 +138,7 @@ impl Cluster {
         let tasks = vec![
             host.spawn(server::run(node.clone(), peer_listener, accepted)),
             host.spawn(controller::run(node.clone(), inbox)),
+            host.spawn(barriers::run(node.clone(), waiting)),
             host.spawn(heartbeats::run(node.clone())),
             host.spawn(join::run(node.clone(), arrival)),
             host.spawn(halt_if_raft_fails(node.clone())),
@@ -162,6 +172,18 @@ impl Cluster {
     /// When a controller with a majority last answered our heartbeat.
     pub fn last_contact(&self) -> Instant {
         *self.node.last_contact.lock()
+    }
+
+    /// The version of the controller's image at that time. Zero on the first controller itself.
+    pub fn controller_version(&self) -> u64 {
+        self.node.controller_version.load(SeqCst)
+    }
+
+    /// Until a new disk has the vote of the one that it replaced, the quorum survives one failure fewer.
+    pub fn voters_are_changing(&self) -> bool {
+        let quorum = self.node.raft.quorum();
+        let next = quorum.next_step(&self.node.image(), &Default::default(), quorum.voters.len());
+        !self.node.raft.quorum_is_settled() || matches!(next, Some(QuorumStep::AddLearners(_) | QuorumStep::SetVoters(_)))
     }
 
     /// An authenticated stream on the caller's thread, with nothing read beyond the handshake.

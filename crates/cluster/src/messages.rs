@@ -32,6 +32,8 @@ pub(crate) enum Reply {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Pulse {
     pub(crate) process: ProcessId,
+    /// Of its image.
+    pub(crate) version: u64,
     pub(crate) stopping: bool,
     pub(crate) is_controller: bool,
     /// It is the controller, and a majority has lately said so.
@@ -53,6 +55,16 @@ pub(crate) enum Command {
     DeleteTopics(Vec<TopicId>),
     ChangeIsr(Vec<IsrChange>),
     IssueProducerIds,
+}
+
+impl Command {
+    /// Clients can cause any number of these at once. A node sends the others one at a time.
+    pub(crate) fn is_from_a_client(&self) -> bool {
+        !matches!(
+            self,
+            Self::Barrier | Self::Register(_) | Self::ShutDown(..) | Self::ChangeIsr(_) | Self::IssueProducerIds
+        )
+    }
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,5 +1,6 @@
 //! The peer port: shakes hands, and hands each connection to its service.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,25 +9,33 @@ use sortie_host::{Listener, Stream, Task};
 use sortie_metadata::DiskId;
 use sortie_peer::{Channel, Service};
 use sortie_protocol::PartitionId;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::sync::{mpsc, oneshot};
 use tracing::debug;
 
 use crate::Node;
 use crate::messages::{LogEnds, Pulse, Reply, Request, Status};
 
-/// Connections beyond this many that have yet to prove the secret are closed at once.
+/// Of the connections that have yet to prove the secret, only this many are kept. The oldest goes first, so silent
+/// ones cannot keep a peer out.
 const MAX_HANDSHAKES: usize = 256;
 
 pub(crate) async fn run(node: Arc<Node>, mut listener: Listener, replication: mpsc::Sender<Stream>) {
-    let handshakes = Arc::new(Semaphore::new(MAX_HANDSHAKES));
+    let mut handshakes: VecDeque<oneshot::Sender<()>> = VecDeque::new();
     let mut connections: Vec<Task> = Vec::new();
     loop {
         // The listener was bound on a thread that also carries data.
         match listener.accept().await.and_then(Stream::adopt) {
             Ok(stream) => {
-                let Ok(permit) = handshakes.clone().try_acquire_owned() else { continue };
+                let (place, evicted) = oneshot::channel();
+                handshakes.retain(|place| !place.is_closed());
+                handshakes.push_back(place);
                 connections.retain(|connection| !connection.is_finished());
-                connections.push(node.host.spawn(serve(node.clone(), stream, permit, replication.clone())));
+                connections.push(node.host.spawn(serve(node.clone(), stream, evicted, replication.clone())));
+                if handshakes.len() > MAX_HANDSHAKES {
+                    handshakes.pop_front();
+                    // Lets it close its socket.
+                    tokio::task::yield_now().await;
+                }
             }
             Err(error) => {
                 debug!("cannot accept a peer connection: {error}");
@@ -36,13 +45,16 @@ pub(crate) async fn run(node: Arc<Node>, mut listener: Listener, replication: mp
     }
 }
 
-async fn serve(node: Arc<Node>, mut stream: Stream, permit: OwnedSemaphorePermit, replication: mpsc::Sender<Stream>) {
-    let remote = stream.remote;
-    let (service, peer) = match node.peers.credentials().accept(&node.host, &mut stream).await {
-        Ok(accepted) => accepted,
-        Err(error) => return debug!("refused a peer connection from {remote}: {error}"),
+async fn serve(node: Arc<Node>, mut stream: Stream, evicted: oneshot::Receiver<()>, replication: mpsc::Sender<Stream>) {
+    let (remote, credentials) = (stream.remote, node.peers.credentials());
+    let (service, peer) = tokio::select! {
+        biased;
+        accepted = credentials.accept(&node.host, &mut stream) => match accepted {
+            Ok(accepted) => accepted,
+            Err(error) => return debug!("refused a peer connection from {remote}: {error}"),
+        },
+        _ = evicted => return debug!("closed the peer connection from {remote} to make room for newer ones"),
     };
-    drop(permit);
     node.peers.met(&peer);
     let node = &*node;
     let served = match service {
@@ -73,6 +85,7 @@ impl Node {
     pub(crate) fn pulse(&self) -> Pulse {
         Pulse {
             process: self.process,
+            version: self.images.borrow().version(),
             stopping: *self.stopping.lock(),
             is_controller: self.raft.is_leader(),
             has_majority: self.raft.has_majority(crate::patience(&self.settings) / 2),

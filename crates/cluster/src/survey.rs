@@ -68,10 +68,22 @@ impl Survey {
         self.0.iter().find(|(_, answer)| *answer == Answer::Me).map(|(address, _)| address.as_str())
     }
 
+    /// An entry that may yet turn out to be this node, and why it does not answer.
+    pub(crate) fn possible_own_entry(&self) -> Option<(&str, &str)> {
+        self.0.iter().filter(|_| self.own_entry().is_none()).find_map(|(address, answer)| match answer {
+            Answer::Absent(reason) => Some((address.as_str(), reason.as_str())),
+            _ => None,
+        })
+    }
+
+    /// Whether another node of the list is in a cluster. If this one is too, it is the same.
+    pub(crate) fn has_a_member(&self) -> bool {
+        self.peers().any(|peer| peer.status.founding.is_some())
+    }
+
     /// Whether enough has been heard to go on. A silent peer is not waited for once a member has answered.
     pub(crate) fn is_settled(&self) -> bool {
-        let in_a_cluster = self.peers().any(|peer| peer.status.founding.is_some());
-        self.0.iter().all(|(_, answer)| *answer != Answer::Pending) || (self.own_entry().is_some() && in_a_cluster)
+        self.0.iter().all(|(_, answer)| *answer != Answer::Pending) || (self.own_entry().is_some() && self.has_a_member())
     }
 
     /// A node stops only if it is the odd one out, so that one mistake cannot keep the others from starting.

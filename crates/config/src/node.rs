@@ -10,6 +10,8 @@ use crate::table::table;
 
 const KIB: i64 = 1 << 10;
 const MIB: i64 = 1 << 20;
+/// For storage, the peer port and the HTTP port.
+const RESERVED_FILES: u64 = 512;
 
 table! {
     /// All that a node is told when it starts.
@@ -81,6 +83,9 @@ table! {
         queued_max_request_bytes: usize, "queued.max.request.bytes" = "67108864", bytes(MIB, LONG);
         /// The most records in one fetch response, unless its first batch is larger.
         fetch_max_bytes: usize, "fetch.max.bytes" = "57671680", bytes(KIB, INT);
+        /// The most client connections. Further ones are closed at once. Whatever this says, clients get under half of
+        /// the process's limit on open files, so that storage and the other nodes always have enough.
+        max_connections: usize, "max.connections" = "2147483647", count(0, INT);
         /// How long a client's connection may be idle before it is closed.
         connections_max_idle: Duration, "connections.max.idle.ms" = "600000", millis(1, INT);
         /// How long a partition remembers an idempotent producer that has stopped writing.
@@ -104,12 +109,21 @@ table! {
     and {
         /// What nodes prove to each other.
         cluster_secret: Option<Secret>,
+        /// The process's limit on open files.
+        open_file_limit: Option<u64>,
         /// The settings of a topic that overrides none.
         topic_defaults: TopicConfig,
     }
 }
 
 impl Settings {
+    /// How many client connections the node takes.
+    pub fn connection_limit(&self) -> usize {
+        // Each may hold a segment open as well as its socket.
+        let room = self.open_file_limit.map_or(u64::MAX, |limit| (limit.saturating_sub(RESERVED_FILES) / 2).max(8));
+        self.max_connections.min(room.try_into().unwrap_or(usize::MAX))
+    }
+
     /// Checks what no single row can.
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.broker_heartbeat_interval >= self.broker_session_timeout {

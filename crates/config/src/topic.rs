@@ -21,8 +21,7 @@ table! {
             millis(0, LONG).unlimited_at(LONG);
         /// The fewest in-sync replicas with which acks=all writes are taken and new records can be read. By default 2
         /// for a topic with three or more replicas, otherwise 1.
-        min_insync_replicas: Option<i16>, "min.insync.replicas" or "min.insync.replicas" = "",
-            count(1, i16::MAX as i64);
+        min_insync_replicas: Option<i32>, "min.insync.replicas" or "min.insync.replicas" = "", count(1, INT);
         /// Whether a replica that may lack acknowledged records can lead when no other is left.
         unclean_leader_election: bool, "unclean.leader.election.enable" or "unclean.leader.election.enable" = "false",
             Kind::Bool;
@@ -132,6 +131,11 @@ impl TopicConfig {
         self.flush_messages == 1
     }
 
+    /// `min.insync.replicas` for a topic with this many replicas.
+    pub fn min_insync_for(&self, replicas: usize) -> i16 {
+        self.min_insync_replicas.map_or(if replicas >= 3 { 2 } else { 1 }, |set| set.try_into().unwrap_or(i16::MAX))
+    }
+
     /// What a producer's batches must be like, and how they are stored.
     pub fn batch_rules(&self, produce_version: i16) -> Rules {
         let compression = match self.compression {
@@ -159,7 +163,7 @@ impl TopicConfig {
     /// Every setting of a topic, in order of name. `self` is what [`TopicConfig::with`] made of `overrides`, and
     /// `min_insync` is what the controller decided for the topic.
     pub fn describe(&self, overrides: &BTreeMap<String, String>, min_insync: i16) -> Vec<Described> {
-        let in_force = Self { min_insync_replicas: Some(min_insync), ..self.clone() };
+        let in_force = Self { min_insync_replicas: Some(min_insync.into()), ..self.clone() };
         let mut all = Vec::from_iter(ROWS.iter().map(|row| Described {
             name: row.name,
             value: (row.load)(&in_force),

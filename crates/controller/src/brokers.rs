@@ -60,7 +60,7 @@ impl Decision<'_> {
         let how = match (previous.filter(|broker| broker.epoch > BrokerEpoch(0)), last_stop) {
             (None, _) => "joined",
             (_, LastStop::Clean(_)) => "is back",
-            (_, LastStop::Crash | LastStop::CrashWithTornRound) => "is back after a crash",
+            (_, LastStop::Crash) => "is back after a crash",
             (_, LastStop::DataLost) => "is back without its data",
         };
         let next_id = || self.image.brokers().last().map_or(BrokerId(1), |last| last.id + 1);
@@ -76,8 +76,8 @@ impl Decision<'_> {
             leave_isr(topic, partition, &[id]);
             match last_stop {
                 LastStop::DataLost => disqualify(partition, id),
-                LastStop::Crash | LastStop::CrashWithTornRound if topic.ever_unsynced => disqualify(partition, id),
-                LastStop::CrashWithTornRound if partition.elr.contains(&id) && !partition.unverified.contains(&id) => {
+                LastStop::Crash if topic.ever_unsynced => disqualify(partition, id),
+                LastStop::Crash if partition.elr.contains(&id) && !partition.unverified.contains(&id) => {
                     partition.unverified.push(id);
                 }
                 _ => {}

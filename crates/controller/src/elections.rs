@@ -1,7 +1,7 @@
 //! Who leads a partition.
 //!
 //! Members of the ISR and the ELR hold all that is committed, so any of them may lead. Two cases need a look at the
-//! logs themselves: the only candidates dropped a torn round, or there is no candidate left (R12).
+//! logs themselves: the only candidates have crashed, or there is no candidate left (R12).
 
 use serde::{Deserialize, Serialize};
 use sortie_config::Settings;
@@ -29,8 +29,8 @@ pub struct Comparison {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
-    /// One torn round may hide a committed record, but not the same one on two disks.
-    TornRounds,
+    /// A crash may hide an old copy of a disk or a damaged last round, but hardly on two disks at once.
+    Crashed,
     /// Whatever has survived is on one of the replicas.
     AllReplicas,
     /// The best log may be on a node that is down.
@@ -47,7 +47,7 @@ impl Comparison {
         let eligible: Vec<_> = active.iter().copied().filter(|(id, _)| partition.elr.contains(id)).collect();
         let allows_unclean = || settings.topic_defaults.with(&topic.overrides).is_ok_and(|c| c.unclean_leader_election);
         let (kind, candidates) = if eligible.len() >= 2 {
-            (Kind::TornRounds, eligible)
+            (Kind::Crashed, eligible)
         } else if active.len() == partition.replicas.len() {
             (Kind::AllReplicas, active)
         } else if !active.is_empty() && allows_unclean() {
@@ -75,7 +75,7 @@ impl Decision<'_> {
             self.notices.push(Notice::Warning(line));
         }
         self.revise(id, |_, topic, partition| {
-            if comparison.kind != Kind::TornRounds {
+            if comparison.kind != Kind::Crashed {
                 // The others are about to cut their logs to this one.
                 partition.elr.clear();
             }

@@ -7,6 +7,7 @@ mod brokers;
 mod elections;
 mod isr;
 mod liveness;
+mod partitions;
 mod placement;
 #[cfg(test)]
 mod tests;

@@ -1,8 +1,8 @@
-//! Where a new topic's replicas go.
+//! Where the replicas of new partitions go.
 
 use std::collections::BTreeMap;
 
-use sortie_metadata::{BrokerIds, Image};
+use sortie_metadata::{BrokerIds, Image, Topic};
 use sortie_protocol::BrokerId;
 
 /// What each node has been given so far.
@@ -37,13 +37,14 @@ impl Load {
 
     /// Spreads the topic evenly, and gives what does not divide to the nodes with the least of all topics. Nodes that
     /// are down are used only to make up the factor, which must be from 1 to the number of nodes.
-    pub(crate) fn place(&mut self, image: &Image, partitions: usize, factor: usize) -> Vec<BrokerIds> {
+    pub(crate) fn place(&mut self, image: &Image, growing: &Topic, partitions: usize, factor: usize) -> Vec<BrokerIds> {
         let mut nodes: Vec<_> = image.brokers().map(|broker| broker.id).collect();
         nodes.sort_by_key(|&node| (!image.is_active(node), self.replicas.of(node)));
         nodes.truncate(factor.max(nodes.iter().filter(|&&node| image.is_active(node)).count()));
 
         // Leaders come first, so that followers can fill in around all of them.
         let mut topic = Self::default();
+        growing.partitions.iter().for_each(|partition| topic.add(&partition.replicas));
         let mut placed = Vec::with_capacity(partitions);
         for _ in 0..partitions {
             nodes.sort_by_key(|&node| (topic.leaders.of(node), self.leaders.of(node), self.replicas.of(node)));
@@ -67,7 +68,7 @@ impl Load {
         placed
     }
 
-    fn add(&mut self, replicas: &[BrokerId]) {
+    pub(crate) fn add(&mut self, replicas: &[BrokerId]) {
         self.leaders.add(replicas[0]);
         self.replicas.add(replicas[0]);
         self.add_followers(replicas);

@@ -3,15 +3,14 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sortie_metadata::{BrokerIds, OFFSETS_TOPIC, Partition, Record, Topic};
-use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionEpoch, TopicId, Uuid};
+use sortie_metadata::{BrokerIds, OFFSETS_TOPIC, Record, Topic};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, TopicId, Uuid};
 
 use crate::Decision;
-use crate::elections::set_isr;
-use crate::placement::Load;
+use crate::partitions::check_topic_size;
 
-const MAX_TOPIC_PARTITIONS: usize = 10_000;
-pub(crate) const MAX_CLUSTER_PARTITIONS: usize = 200_000;
+/// Whatever the default: losing one disk must not lose every group's place.
+const OFFSETS_FACTOR: i16 = 3;
 const MAX_NAME_BYTES: usize = 249;
 const MAX_OVERRIDE_BYTES: usize = 4096;
 
@@ -70,10 +69,7 @@ impl NewTopic {
             let message = "the number of partitions must be at least 1, or -1 for the default";
             return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
         }
-        if self.partitions.map_or(self.assignments.len(), |count| count as usize) > MAX_TOPIC_PARTITIONS {
-            let message = format!("a topic may have at most {MAX_TOPIC_PARTITIONS} partitions");
-            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
-        }
+        check_topic_size(self.partitions.map_or(self.assignments.len(), |count| count as usize))?;
         if self.overrides.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_OVERRIDE_BYTES {
             let message = format!("a topic's configs may take at most {MAX_OVERRIDE_BYTES} bytes");
             return Err(ApiError::new(ErrorCode::InvalidConfig, message));
@@ -125,29 +121,29 @@ impl Decision<'_> {
         }
         let config = self.settings.topic_defaults.with(&new.overrides)?;
         let placed_by_hand = !new.assignments.is_empty();
-        let placed = if placed_by_hand { self.check_assignments(new)? } else { self.place(new)? };
-        let factor = placed[0].len() as i16;
-        let default_factor = if placed_by_hand { factor } else { self.settings.default_replication_factor };
+        let by_hand = placed_by_hand.then(|| self.check_assignments(new)).transpose()?;
+        let (partitions, factor) = match &by_hand {
+            Some(placed) => (placed.len(), placed[0].len()),
+            None => self.check_size(new)?,
+        };
+        let min_insync = config.min_insync_for(factor);
+        if validate_only {
+            return Ok(CreatedTopic { id: None, partitions: partitions as i32, factor: factor as i16, min_insync });
+        }
         let mut topic = Topic {
             id,
             name: new.name.clone(),
-            replication_factor: new.factor.unwrap_or(default_factor),
+            replication_factor: if placed_by_hand { factor as i16 } else { self.wanted_factor(new) },
             placed_by_hand,
             overrides: new.overrides.clone(),
-            min_insync: config.min_insync_replicas.unwrap_or(if factor >= 3 { 2 } else { 1 }),
+            min_insync,
             syncs: config.syncs(),
             ever_unsynced: !config.syncs(),
             inherited_producers: self.image.producers_inherited_by(&new.name),
             partitions: std::iter::empty().collect(),
         };
-        topic.partitions = placed.into_iter().map(|replicas| self.new_partition(&topic, replicas)).collect();
+        topic.partitions = self.new_partitions(&topic, by_hand, partitions, factor).into_iter().collect();
         let created = summary(&topic);
-        if validate_only || placed_by_hand {
-            self.load = None;
-        }
-        if validate_only {
-            return Ok(CreatedTopic { id: None, ..created });
-        }
         self.record(Record::CreateTopic(topic));
         Ok(created)
     }
@@ -162,22 +158,22 @@ impl Decision<'_> {
         Ok(())
     }
 
-    fn place(&mut self, new: &NewTopic) -> Result<Vec<BrokerIds>, ApiError> {
+    fn wanted_factor(&self, new: &NewTopic) -> i16 {
+        let least = if new.name == OFFSETS_TOPIC { OFFSETS_FACTOR } else { 1 };
+        new.factor.unwrap_or(self.settings.default_replication_factor.max(least))
+    }
+
+    /// The partitions, and the replicas of each, for a topic that is placed by the controller.
+    fn check_size(&self, new: &NewTopic) -> Result<(usize, usize), ApiError> {
         let nodes = self.image.brokers().count();
-        let factor = new.factor.map_or(nodes.min(self.settings.default_replication_factor as usize), |n| n as usize);
-        if factor > nodes {
-            let message = format!("a replication factor of {factor} needs as many nodes, and the cluster has {nodes}");
-            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, message));
-        }
-        if !self.image.brokers().any(|broker| broker.is_active()) {
-            return Err(ApiError::new(ErrorCode::InvalidReplicationFactor, "no node is up to hold the topic"));
-        }
+        let factor = new.factor.map_or(nodes.min(self.wanted_factor(new) as usize), |factor| factor as usize);
+        self.check_factor(factor)?;
         let partitions = match new.name.as_str() {
             OFFSETS_TOPIC => self.image.offsets_topic_partitions(),
             _ => new.partitions.unwrap_or(self.settings.num_partitions),
         };
         self.check_room(partitions as usize)?;
-        Ok(self.load.get_or_insert_with(|| Load::of(&self.image)).place(&self.image, partitions as usize, factor))
+        Ok((partitions as usize, factor))
     }
 
     fn check_assignments(&self, new: &NewTopic) -> Result<Vec<BrokerIds>, ApiError> {
@@ -186,50 +182,13 @@ impl Decision<'_> {
         assignments.sort_by_key(|(index, _)| index);
         let factor = assignments[0].1.len();
         let check = |(expected, (index, replicas)): (i32, &(i32, Vec<BrokerId>))| {
-            let problem = if *index != expected {
-                "is out of sequence: partitions are numbered from 0, once each and without gaps".to_owned()
-            } else if replicas.is_empty() {
-                "has no replicas".to_owned()
-            } else if let Some(unknown) = replicas.iter().find(|&&replica| self.image.broker(replica).is_none()) {
-                format!("names node {unknown}, which is not in the cluster")
-            } else if (1..replicas.len()).any(|at| replicas[..at].contains(&replicas[at])) {
-                "names a node twice".to_owned()
-            } else if replicas.len() != factor {
-                format!("has {} replicas, while partition 0 has {factor}", replicas.len())
-            } else if !replicas.iter().any(|&replica| self.image.is_active(replica)) {
-                "names only nodes that are down".to_owned()
-            } else {
-                return Ok(BrokerIds::from_slice(replicas));
-            };
-            Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, format!("partition {index} {problem}")))
+            if *index != expected {
+                let message = format!("partition {index} is out of sequence: number them from 0, once each");
+                return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
+            }
+            self.check_replicas(*index, replicas, factor)
         };
         (0..).zip(assignments).map(check).collect()
-    }
-
-    fn check_room(&self, partitions: usize) -> Result<(), ApiError> {
-        let held = self.image.partition_count();
-        if held + partitions > MAX_CLUSTER_PARTITIONS {
-            let message =
-                format!("a cluster may have at most {MAX_CLUSTER_PARTITIONS} partitions, and this has {held}");
-            return Err(ApiError::new(ErrorCode::PolicyViolation, message));
-        }
-        Ok(())
-    }
-
-    /// Every replica holds all of an empty log, so those that are down start as if they had just left the ISR.
-    fn new_partition(&self, topic: &Topic, replicas: BrokerIds) -> Partition {
-        let active: BrokerIds = replicas.iter().copied().filter(|&replica| self.image.is_active(replica)).collect();
-        let mut partition = Partition {
-            isr: replicas.clone(),
-            replicas,
-            elr: BrokerIds::new(),
-            unverified: BrokerIds::new(),
-            leader: active.first().copied(),
-            leader_epoch: LeaderEpoch(0),
-            epoch: PartitionEpoch(0),
-        };
-        set_isr(topic, &mut partition, active);
-        partition
     }
 }
 

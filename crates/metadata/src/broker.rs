@@ -92,10 +92,9 @@ pub struct ProcessId(pub u64);
 pub enum LastStop {
     /// The process with this epoch synced everything.
     Clean(BrokerEpoch),
-    /// The journal is intact, so only what was never synced may be gone.
+    /// Most likely only what was never synced is gone. But a copy of the disk that was taken while the node ran looks
+    /// the same, and so does damage to the journal's last round.
     Crash,
-    /// The journal's last round was damaged and dropped. Most likely it was never synced, but nothing proves that.
-    CrashWithTornRound,
     /// The directory is new or was wiped.
     DataLost,
 }

@@ -66,7 +66,7 @@ pub struct Partition {
     /// Eligible leader replicas: they left the ISR while the high watermark stood still, so they hold all that is
     /// committed (R11).
     pub elr: BrokerIds,
-    /// The members of the ELR that dropped a torn round, and so are elected only after their logs have been compared.
+    /// The members of the ELR that have crashed since, and so are elected only after their logs have been compared.
     pub unverified: BrokerIds,
     pub leader: Option<BrokerId>,
     pub leader_epoch: LeaderEpoch,

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::poll_immediate;
 use sortie_host::{Frames, Host, Listener, Stream, Task};
 use sortie_protocol::wire::{self, Head, WireError};
@@ -40,13 +41,25 @@ pub(crate) enum Closed {
 /// Serves connections until it is dropped, which closes them all.
 pub(crate) async fn accept(broker: Arc<Broker>, mut listener: Listener) {
     let mut connections: Vec<Task> = Vec::new();
+    // Each open connection holds a clone.
+    let open = Arc::new(());
+    let mut quiet_until = broker.host.now();
     loop {
         let stream = next(&broker.host, &mut listener).await;
+        let limit = broker.settings.connection_limit();
+        if Arc::strong_count(&open) > limit {
+            if broker.host.now() >= quiet_until {
+                quiet_until = broker.host.now() + Duration::from_secs(10);
+                tracing::warn!("refusing clients beyond {limit}; raise max.connections or the limit on open files");
+            }
+            continue;
+        }
         if connections.len() == connections.capacity() {
             connections.retain(|task| !task.is_finished());
             connections.reserve(connections.len());
         }
-        connections.push(broker.host.spawn(run(broker.clone(), stream)));
+        let counted = open.clone();
+        connections.push(broker.host.spawn(run(broker.clone(), stream).map(move |()| drop(counted))));
     }
 }
 

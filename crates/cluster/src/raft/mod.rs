@@ -168,6 +168,12 @@ impl Raft {
         }
     }
 
+    /// Whether the latest change of members that this node knows of is whole and committed.
+    pub(crate) fn quorum_is_settled(&self) -> bool {
+        let metrics = self.0.server_metrics().borrow_watched().clone();
+        self.unfinished_step().is_none() && metrics.membership_config == metrics.committed_membership_config
+    }
+
     pub(crate) async fn change_quorum(&self, step: QuorumStep) -> bool {
         let change = match step {
             QuorumStep::AddLearners(disks) => ChangeMembers::AddNodes(nodes(disks)),
@@ -211,6 +217,8 @@ fn config(settings: &Settings) -> Config {
         enable_pre_vote: Some(true),
         // A former leader would campaign at its start without a pre-vote, and unseat its successor.
         enable_leader_restore: Some(false),
+        // A node may be started on an old copy of its directory. The leader then sends the missing entries again.
+        allow_log_reversion: Some(true),
         backoff: Some("100ms".to_owned()),
         // One entry can touch every partition, so few are kept.
         snapshot_policy: SnapshotPolicy::LogsSinceLast(256),

@@ -229,3 +229,19 @@ fn a_seed_replays() {
     let [first, second] = [(); 2].map(|()| sortie_sim::run(1, async |world| churn(&world).await));
     assert!(first == second);
 }
+
+#[test]
+fn isr_changes_and_barriers_do_not_wait_behind_the_commands_of_clients() {
+    simulate(1, async |world| {
+        for member in &Member::three(world).await {
+            let cluster = member.cluster();
+            let _all_taken = cluster.node.client_commands.acquire_many(CLIENT_COMMANDS as u32).await.unwrap();
+            assert!(member.create("queued", 1, 500).await.is_err());
+            let partition = PartitionId { topic: sortie_protocol::TopicId(Default::default()), index: 0 };
+            let partition_epoch = sortie_protocol::PartitionEpoch(0);
+            let change = IsrChange { partition, leader_epoch: LeaderEpoch(0), partition_epoch, isr: Vec::new() };
+            assert_eq!(cluster.change_isr(vec![change]).await, [IsrOutcome::Stale]);
+            cluster.catch_up().await.unwrap();
+        }
+    });
+}

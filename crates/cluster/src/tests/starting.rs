@@ -180,3 +180,47 @@ fn a_disk_that_was_replaced_cannot_come_back() {
         assert_eq!(members[2].join().await, Err(RegistrationError::Replaced.into()));
     });
 }
+
+#[test]
+fn a_wiped_node_waits_to_find_itself_in_the_list_and_so_keeps_its_id() {
+    simulate(3, async |world| {
+        let members = Member::three(world).await;
+        members[2].wipe();
+        world.cut(&members[2], &members[2]);
+        members[2].start().await;
+        world.sleep(millis(20_000)).await;
+        assert_eq!(members[0].image().brokers().count(), 3);
+        world.heal_all();
+        assert_eq!(members[2].cluster().joined().await.unwrap().id, BrokerId(3));
+    });
+}
+
+#[test]
+fn a_foreign_directory_that_started_alone_stops_when_the_others_return() {
+    simulate(3, async |world| {
+        let members = Member::three(world).await;
+        members.iter().for_each(|member| member.kill());
+        members[2].wipe();
+        members[2].list(&[], 9093);
+        members[2].join().await.unwrap();
+        members[2].list(&[1, 2, 3], 9093);
+        members[2].join().await.unwrap();
+        world.sleep(millis(20_000)).await;
+
+        start_together(&members[..2]).await;
+        world.sleep(millis(2000)).await;
+        let halts = members.each_ref().map(|member| member.take_halts().concat());
+        assert!(halts[..2].concat().is_empty() && halts[2].contains("from another cluster"), "{halts:?}");
+    });
+}
+
+#[test]
+fn silent_connections_do_not_keep_a_peer_out() {
+    simulate(1, async |world| {
+        let members = Member::three(world).await;
+        let idler = world.machine("idler").host();
+        let _silent = futures_util::future::join_all((0..300).map(|_| idler.connect("n1:9093"))).await;
+        world.sleep(millis(100)).await;
+        members[1].cluster().dial_replication(BrokerId(1)).await.unwrap();
+    });
+}

@@ -102,26 +102,26 @@ fn r12_an_answer_from_before_a_restart_elects_nobody() {
 }
 
 #[test]
-fn a_node_with_a_torn_round_is_compared_with_one_other() {
+fn r10_a_node_that_crashed_is_compared_with_one_other() {
     let (mut cluster, p) = Cluster::trio(&[]);
     cluster.fence(&[1, 2, 3]);
-    cluster.restart(1, LastStop::CrashWithTornRound);
+    cluster.restart(1, LastStop::Crash);
     cluster.restart(1, LastStop::Clean(cluster.epoch(1)));
     assert_eq!((cluster.partition(p).leader, cluster.comparisons()), (None, vec![]));
-    cluster.restart(2, LastStop::CrashWithTornRound);
+    cluster.restart(2, LastStop::Crash);
     cluster.compare(&[(0, 9), (0, 10)]);
     assert_eq!(cluster.roles(p), (2, vec![2], vec![1, 3]));
 }
 
 #[test]
-fn a_node_with_a_torn_round_yields_to_an_intact_one_and_leads_at_once_if_there_is_no_other() {
+fn r10_a_node_that_crashed_yields_to_an_intact_one_and_leads_at_once_if_there_is_no_other() {
     let (mut cluster, p) = Cluster::trio(&[]);
     let alone = cluster.create_on(&[1, 2], &[]);
     cluster.set_isr(alone, &[1]);
     cluster.fence(&[1, 2, 3]);
-    cluster.restart(1, LastStop::CrashWithTornRound);
+    cluster.restart(1, LastStop::Crash);
     assert_eq!(cluster.roles(alone), (1, vec![1], vec![]));
-    cluster.restart(3, LastStop::Crash);
+    cluster.restart(3, LastStop::Clean(cluster.epoch(3)));
     assert_eq!(cluster.roles(p), (3, vec![3], vec![1, 2]));
 }
 

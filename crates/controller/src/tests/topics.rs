@@ -2,7 +2,7 @@ use sortie_metadata::OFFSETS_TOPIC;
 use sortie_protocol::{ErrorCode, ProducerId};
 
 use super::*;
-use crate::topics::MAX_CLUSTER_PARTITIONS;
+use crate::partitions::MAX_CLUSTER_PARTITIONS;
 
 fn sized(name: impl ToString, partitions: i32, factor: i16) -> NewTopic {
     NewTopic { partitions: Some(partitions), factor: Some(factor), ..NewTopic::named(name.to_string()) }
@@ -131,4 +131,21 @@ fn a_dead_nodes_leaders_are_shared_among_the_others() {
         let spread = spread(&cluster, |partition| partition.leader.as_slice());
         assert!(spread <= 2, "{spread} on {nodes} nodes");
     }
+}
+
+#[test]
+fn the_offsets_topic_is_replicated_whatever_the_default() {
+    let mut cluster = Cluster::of(5);
+    cluster.settings.default_replication_factor = 1;
+    let [offsets, other] = [NewTopic::offsets(), NewTopic::named("t")].map(|new| cluster.create(&new).unwrap());
+    assert_eq!((offsets.factor, offsets.min_insync, other.factor), (3, 2, 1));
+}
+
+#[test]
+fn validating_places_nothing() {
+    Cluster::of(3).decide(|decision| {
+        let created = decision.create_topic(&sized("t", 10_000, 3), 7, true).unwrap();
+        assert_eq!((created.partitions, created.factor, created.min_insync), (10_000, 3, 2));
+        assert!(decision.load.is_none());
+    });
 }

@@ -418,3 +418,13 @@ fn c4_a_node_that_slept_through_a_re_creation_keeps_none_of_the_old_records() {
         cluster.verify().await;
     });
 }
+
+#[test]
+fn a_request_that_would_wait_for_weeks_is_answered_after_a_minute() {
+    run(Setup::nodes(3).seeds(1), async |cluster| {
+        cluster.nodes[1..].iter().for_each(|node| node.kill());
+        let request = creation(vec![topic("orders", 1, &[])]).with_timeout_ms(i32::MAX);
+        let response = cluster.nodes[0].connect().await.call(&request).await.unwrap();
+        assert_eq!(code(response.topics[0].error_code), Some(RequestTimedOut));
+    });
+}

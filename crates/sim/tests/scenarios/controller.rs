@@ -1,8 +1,9 @@
 //! The controller and its quorum, as clients feel them.
 
+use sortie_host::Queue;
 use sortie_protocol::Offset;
 
-use crate::harness::{Cluster, Load, Log, Node, REPLICATION, Setup, UNSYNCED, eventually, run, seconds, topic};
+use crate::harness::{Cluster, Load, Log, Node, REPLICATION, Setup, UNSYNCED, eventually, millis, run, seconds, topic};
 
 /// How many of the partitions each node leads.
 async fn leader_counts(cluster: &Cluster, logs: &[Log]) -> Vec<usize> {
@@ -140,5 +141,81 @@ fn a_fourth_node_takes_replicas_and_keeps_its_id_with_a_new_disk() {
         cluster.settle().await;
         load.finish().await;
         cluster.verify().await;
+    });
+}
+
+#[test]
+fn r10_a_node_on_an_old_copy_of_its_disk_does_not_cut_the_others_back() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[]).await;
+        log.write(3).await;
+        let backup = a.back_up();
+        log.write(3).await;
+        [b, c].iter().for_each(|node| node.kill());
+        a.restore(&backup);
+        [a, b].iter().for_each(|node| node.start());
+        log.write(1).await;
+        assert_eq!(log.known_end(), Offset(7));
+        cluster.verify().await;
+    });
+}
+
+#[test]
+fn c1_a_follower_whose_metadata_log_went_back_is_sent_it_again() {
+    for entries in [3, 340] {
+        run(Setup::nodes(3).seeds(2), async |cluster| {
+            let (log, [a, ..]) = cluster.trio(&[]).await;
+            let backup = a.back_up();
+            for number in 0..entries {
+                cluster.client.create_topic(topic(&format!("t{number}"), 1, &[])).await.unwrap();
+            }
+            log.write(3).await;
+            a.restore(&backup);
+            cluster.verify().await;
+        });
+    }
+}
+
+#[test]
+fn a_node_is_not_ready_while_its_metadata_lags() {
+    run(Setup::nodes(3), async |cluster| {
+        let (_, [a, b, _]) = cluster.trio(&[]).await;
+        a.stall(&[Queue::Metadata]);
+        // The first may be applied from memory, while its write hangs.
+        for name in ["one", "two"] {
+            crate::admin::create(&mut b.connect().await, topic(name, 1, &[])).await;
+        }
+        cluster.sleep(seconds(1)).await;
+        assert_eq!(a.readiness().unwrap_err(), "the node's metadata is behind the controller's");
+        cluster.verify().await;
+    });
+}
+
+#[test]
+fn c2_the_next_disk_can_go_the_moment_that_a_replaced_one_is_ready() {
+    run(Setup::nodes(3).seeds(5), async |cluster| {
+        for node in &cluster.nodes {
+            node.wipe();
+            node.start();
+            let ready = async {
+                while node.readiness().is_err() {
+                    cluster.sleep(millis(1)).await;
+                }
+            };
+            crate::harness::promptly("a refill", ready).await;
+        }
+        cluster.verify().await;
+    });
+}
+
+#[test]
+fn connections_past_the_limit_are_closed_and_the_others_go_on() {
+    run(Setup::nodes(1).set("max.connections", "3").seeds(1), async |cluster| {
+        let connect = async || cluster.client.connect("n1:9092").await.map_err(|error| error.to_string());
+        let mut open = vec![connect().await.unwrap(), connect().await.unwrap(), connect().await.unwrap()];
+        assert!(connect().await.is_err());
+        assert_eq!(crate::admin::create(&mut open[0], topic("orders", 1, &[])).await.error_code, 0);
+        open.pop();
+        eventually(connect).await;
     });
 }

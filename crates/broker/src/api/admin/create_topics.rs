@@ -16,6 +16,8 @@ use super::Context;
 
 /// For a request that sets no timeout. librdkafka means by that "start the work, and do not wait for it".
 const DEFAULT_WAIT: Duration = Duration::from_secs(5);
+/// A request holds its memory while it waits, even if its client has gone.
+const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// As in Kafka. The answer lists every setting of every topic, so it is a hundred times the size of the request.
 const MOST_TOPICS: usize = 10_000;
 
@@ -63,7 +65,8 @@ pub(super) async fn take_effect(cx: &Context) {
 }
 
 pub(super) fn deadline(cx: &Context, timeout_ms: i32) -> Instant {
-    cx.broker.host.now() + if timeout_ms > 0 { Duration::from_millis(timeout_ms as u64) } else { DEFAULT_WAIT }
+    let wait = if timeout_ms > 0 { Duration::from_millis(timeout_ms as u64) } else { DEFAULT_WAIT };
+    cx.broker.host.now() + wait.min(LONGEST_WAIT)
 }
 
 /// The first item with each key, and an error for it if there were more.

@@ -8,7 +8,7 @@ use std::{fmt, future};
 use parking_lot::Mutex;
 use sortie_client::{Client, Connection, Error};
 use sortie_config::Settings;
-use sortie_host::Host;
+use sortie_host::{FileRange, Host};
 use sortie_protocol::{BrokerId, LeaderEpoch, PartitionId, batch};
 use sortie_sim::Machine;
 use sortie_storage::{Options, Read, Storage};
@@ -31,6 +31,10 @@ struct Process {
     serving: bool,
     id: Option<BrokerId>,
 }
+
+/// Paths, parents first, with the contents of those that are files.
+#[derive(Default)]
+pub struct Backup(Vec<(String, Option<Vec<u8>>)>);
 
 /// A partition as one node's metadata has it.
 #[derive(Debug)]
@@ -97,12 +101,42 @@ impl Node {
 
     pub async fn ready(&self) {
         self.serving().await;
-        let broker = self.process.lock().broker.clone().expect("it is serving");
-        let is_ready = async || {
-            self.assert_no_halt();
-            broker.readiness().map_err(|why| format!("{self} is not ready: {why}"))
-        };
-        eventually(is_ready).await;
+        eventually(async || self.readiness().map_err(|why| format!("{self} is not ready: {why}"))).await;
+    }
+
+    /// What `/health/ready` would say.
+    pub fn readiness(&self) -> Result<(), String> {
+        self.assert_no_halt();
+        let broker = self.process.lock().broker.clone();
+        broker.ok_or("it has not started")?.readiness()
+    }
+
+    /// Copies the data directory in one instant, as a snapshot of the machine would.
+    pub fn back_up(&self) -> Backup {
+        let (disk, mut backup, mut paths) = (self.disk(), Backup::default(), vec![String::new()]);
+        while let Some(path) = paths.pop() {
+            if let Ok(names) = disk.list(&path) {
+                paths.extend(names.iter().map(|name| format!("{path}/{name}").trim_start_matches('/').to_owned()));
+                backup.0.push((path, None));
+            } else {
+                let file = disk.open(&path).unwrap();
+                let bytes = FileRange { range: 0..file.size().unwrap(), file }.read().unwrap();
+                backup.0.push((path, Some(bytes)));
+            }
+        }
+        backup
+    }
+
+    /// Kills the node, and puts the copy in place of its data directory.
+    pub fn restore(&self, backup: &Backup) {
+        self.wipe();
+        let disk = self.disk();
+        for (path, bytes) in &backup.0 {
+            match bytes {
+                Some(bytes) => disk.open_or_create(path).and_then(|file| file.write_at(0, bytes)).unwrap(),
+                None => disk.create_dir(path).unwrap(),
+            }
+        }
     }
 
     pub fn assert_no_halt(&self) {
