@@ -1,22 +1,18 @@
 //! Asking the controller for a change, from any node and across its failovers.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use serde::de::DeserializeOwned;
-use sortie_controller::{CreatedTopic, IsrChange, IsrOutcome, NewTopic};
+use sortie_controller::{IsrChange, IsrOutcome};
 use sortie_host::Instant;
 use sortie_metadata::Image;
-use sortie_protocol::{ApiError, ErrorCode, ProducerId, TopicId};
+use sortie_protocol::{ApiError, ErrorCode, ProducerId};
 use tokio::sync::oneshot;
 
 use crate::messages::{Command, Decided, Request};
 use crate::raft::Term;
 use crate::{Cluster, Node, RETRY, patience};
-
-/// Keeps the entries of the metadata log small.
-const TOPICS_PER_COMMAND: usize = 256;
 
 impl Cluster {
     /// An image with all that was committed before this call. The wait is bounded.
@@ -26,43 +22,6 @@ impl Cluster {
             Ok(true) => Ok(self.node.image()),
             Ok(false) | Err(_) => Err(timed_out()),
         }
-    }
-
-    /// Returns once this node's image has the topics. One that timed out may still come into being.
-    pub async fn create_topics(
-        &self,
-        topics: Vec<NewTopic>,
-        validate_only: bool,
-        deadline: Instant,
-    ) -> Vec<Result<CreatedTopic, ApiError>> {
-        let mut results = BTreeMap::new();
-        let mut plausible = Vec::new();
-        for (index, topic) in topics.into_iter().enumerate() {
-            match topic.check() {
-                Ok(()) => plausible.push((index, topic)),
-                Err(error) => _ = results.insert(index, Err(error)),
-            }
-        }
-        for chunk in plausible.chunks(TOPICS_PER_COMMAND) {
-            let token = || u128::from_le_bytes(self.node.host.random_bytes());
-            let topics = chunk.iter().map(|(_, topic)| (topic.clone(), token())).collect();
-            let outcome = self.node.command(Command::CreateTopics { topics, validate_only }, deadline).await;
-            let outcomes: Vec<_> = outcome.unwrap_or_else(|error| vec![Err(error); chunk.len()]);
-            results.extend(chunk.iter().map(|(index, _)| *index).zip(outcomes));
-        }
-        results.into_values().collect()
-    }
-
-    /// Returns once the topics have left this node's image.
-    pub async fn delete_topics(&self, topics: Vec<TopicId>, deadline: Instant) -> Vec<Result<(), ApiError>> {
-        let before = self.node.image();
-        let outcome = self.node.command(Command::DeleteTopics(topics.clone()), deadline).await;
-        let outcomes: Vec<Result<(), ApiError>> = outcome.unwrap_or_else(|error| vec![Err(error); topics.len()]);
-        // A topic that went in the meantime may well have gone through an attempt whose answer was lost.
-        let went = |id, error: &ApiError| error.code() == ErrorCode::UnknownTopicId && before.topic(id).is_some();
-        let forgive =
-            |(id, outcome): (_, Result<_, _>)| outcome.or_else(|e| if went(id, &e) { Ok(()) } else { Err(e) });
-        topics.into_iter().zip(outcomes).map(forgive).collect()
     }
 
     /// An id that has never been issued (P5).
@@ -118,24 +77,34 @@ impl Node {
 
     /// Gives up as soon as the term is over, since a frozen controller never says no.
     async fn attempt(self: &Arc<Self>, term: Term, command: Command) -> Option<Decided> {
-        let (node, (done, decided)) = (self.clone(), oneshot::channel());
-        let _on_the_controller_thread = self.host.spawn(async move {
+        let node = self.clone();
+        let decided = self.on_controller_thread(async move {
             let _turn = if command.is_from_a_client() { node.client_commands.acquire().await.ok() } else { None };
-            _ = done.send(if term.leader() == node.disk {
-                node.controller.execute(command).await
+            if term.leader() == node.disk {
+                node.execute(command).await
             } else {
                 let limit = 2 * patience(&node.settings);
                 node.peers.call(term.leader(), &Request::Command(command), limit).await.ok().flatten()
-            });
+            }
         });
         tokio::select! {
             biased;
-            decided = decided => decided.ok().flatten(),
+            decided = decided => decided.flatten(),
             () = self.raft.term_differs_from(Some(term)) => None,
         }
     }
+
+    /// Dropping the future cancels the work.
+    pub(crate) async fn on_controller_thread<T: Send + 'static>(
+        &self,
+        work: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let (done, outcome) = oneshot::channel();
+        let _task = self.host.spawn(async move { _ = done.send(work.await) });
+        outcome.await.ok()
+    }
 }
 
-fn timed_out() -> ApiError {
+pub(crate) fn timed_out() -> ApiError {
     ApiError::new(ErrorCode::RequestTimedOut, "the controller did not answer in time; a majority of voters must be up")
 }

@@ -4,6 +4,7 @@
 //! Everything here runs on a thread and on connections of its own, so that data traffic cannot cause an election.
 
 mod addresses;
+mod admin;
 mod barriers;
 mod commands;
 mod controller;
@@ -27,11 +28,13 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+pub use admin::Items;
 pub use error::StartError;
 pub use inspect::StoredMetadata;
+pub use messages::{QuorumMember, QuorumReport};
 use parking_lot::Mutex;
 use sortie_config::Settings;
-pub use sortie_controller::{CreatedTopic, IsrChange, IsrOutcome, NewTopic};
+pub use sortie_controller::{Alteration, CreatedTopic, Edit, IsrChange, IsrOutcome, NewPartitions, NewTopic, Target, check_topic_name};
 use sortie_controller::{QuorumStep, Verdict};
 use sortie_host::{Host, Instant, Listener, Stream, Task};
 use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
@@ -162,6 +165,13 @@ impl Cluster {
     /// The images only move forward.
     pub fn images(&self) -> watch::Receiver<Arc<Image>> {
         self.node.images.clone()
+    }
+
+    /// What this node started with, and on top of that what admin clients have changed. It is worked out at each call.
+    pub fn settings(&self) -> Settings {
+        let image = self.node.image();
+        let me = image.broker_with_disk(self.node.disk).map(|broker| broker.id);
+        image.configs().layers(&self.node.settings, me).settings()
     }
 
     pub fn controller(&self) -> Option<BrokerId> {

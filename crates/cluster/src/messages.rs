@@ -1,7 +1,9 @@
 //! What nodes ask of each other, apart from replicating partitions.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
-use sortie_controller::{IsrChange, LogEnd, NewTopic, Registration};
+use sortie_controller::{Alteration, Comparison, IsrChange, LogEnd, NewPartitions, NewTopic, Registration};
 use sortie_metadata::{DiskId, Founding, ProcessId};
 use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, TopicId};
 
@@ -55,6 +57,18 @@ pub(crate) enum Command {
     DeleteTopics(Vec<TopicId>),
     ChangeIsr(Vec<IsrChange>),
     IssueProducerIds,
+    CreatePartitions {
+        topics: Vec<NewPartitions>,
+        validate_only: bool,
+    },
+    AlterConfigs {
+        alterations: Vec<Alteration>,
+        validate_only: bool,
+    },
+    ElectPreferred(Vec<PartitionId>),
+    /// Each comparison comes with its candidates' answers.
+    ElectByLogs(Vec<(Comparison, Vec<LogEnd>)>),
+    DescribeQuorum,
 }
 
 impl Command {
@@ -79,6 +93,25 @@ pub(crate) struct Decided {
 pub(crate) struct LogEnds {
     pub(crate) process: ProcessId,
     pub(crate) ends: Vec<LogEnd>,
+}
+
+/// The metadata log, as its leader sees it. Positions count entries.
+#[derive(Serialize, Deserialize)]
+pub struct QuorumReport {
+    pub leader: DiskId,
+    pub term: u64,
+    pub committed: u64,
+    /// The leader is among them.
+    pub members: Vec<QuorumMember>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub struct QuorumMember {
+    pub disk: DiskId,
+    pub votes: bool,
+    /// `None`, as is the next, if it has not answered this leader.
+    pub end: Option<u64>,
+    pub silent_for: Option<Duration>,
 }
 
 /// The one reply of the discovery service.

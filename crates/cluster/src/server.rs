@@ -77,7 +77,7 @@ impl Node {
                 self.controller.admit(from, self.host.now());
                 Reply::Admit(())
             }
-            Request::Command(command) => Reply::Command(self.controller.execute(command).await),
+            Request::Command(command) => Reply::Command(self.execute(command).await),
             Request::LogEnds(partitions) => Reply::LogEnds(self.log_ends(&partitions)),
         })
     }

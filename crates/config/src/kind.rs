@@ -13,6 +13,10 @@ pub(crate) enum Kind {
     ListOf(&'static [&'static str]),
     /// `PARTITION:BROKER` pairs, or `*`.
     Replicas,
+    /// Text that passes a test, with the words for what does.
+    Text(fn(&str) -> bool, &'static str),
+    /// A list of anything.
+    List,
     Path,
     /// An address to bind.
     Listen,
@@ -91,12 +95,29 @@ impl Kind {
             Self::OneOf(words) => keep_if(words.contains(&text)),
             Self::ListOf(words) => keep_if(items(text).all(|item| words.contains(&item))),
             Self::Replicas => keep_if(text == "*" || items(text).all(|item| item.is_empty() || is_replica(item))),
-            Self::Path => keep_if(true),
+            Self::Text(test, _) => keep_if(test(text)),
+            Self::List | Self::Path => keep_if(true),
             Self::Listen => keep_if(host_and_port(text).is_some()),
             Self::Advertise => keep_if(text.is_empty() || is_reachable(text)),
             Self::Peers => keep_if(items(text).all(is_reachable)),
         };
         checked.ok_or_else(|| self.refusal(text))
+    }
+
+    /// Checked text as Kafka describes it: parsed and printed again, with a list in its own order.
+    pub fn shown(&self, text: &str) -> String {
+        let text = text.trim();
+        let parsed = match self.config_type() {
+            ConfigType::Boolean => Some(text.to_ascii_lowercase()),
+            ConfigType::Int | ConfigType::Long => text.parse::<i64>().ok().map(|number| number.to_string()),
+            ConfigType::Double => text.parse::<f64>().ok().map(|number| format!("{number:?}")),
+            ConfigType::List => {
+                let mut seen = std::collections::BTreeSet::new();
+                Some(Vec::from_iter(items(text).filter(|item| seen.insert(*item))).join(","))
+            }
+            ConfigType::String => None,
+        };
+        parsed.unwrap_or_else(|| text.to_owned())
     }
 
     /// Turns `7d` or `10GB` into a number in this kind's unit. Other text is left for `check` to judge.
@@ -142,6 +163,8 @@ impl Kind {
             Self::OneOf(words) => format!("one of {}", words.join(", ")),
             Self::ListOf(words) => format!("a list of {}", words.join(", ")),
             Self::Replicas => "a list of PARTITION:BROKER, or *".into(),
+            Self::Text(_, words) => (*words).into(),
+            Self::List => "a list".into(),
             Self::Path => "a path".into(),
             Self::Listen => "HOST:PORT".into(),
             Self::Advertise => "a HOST:PORT that others can connect to".into(),
@@ -155,8 +178,8 @@ impl Kind {
             Self::Number(number) if number.max > INT => ConfigType::Long,
             Self::Number(_) => ConfigType::Int,
             Self::Ratio => ConfigType::Double,
-            Self::ListOf(_) | Self::Replicas | Self::Peers => ConfigType::List,
-            Self::OneOf(_) | Self::Path | Self::Listen | Self::Advertise => ConfigType::String,
+            Self::ListOf(_) | Self::List | Self::Replicas | Self::Peers => ConfigType::List,
+            Self::OneOf(_) | Self::Text(..) | Self::Path | Self::Listen | Self::Advertise => ConfigType::String,
         }
     }
 }
@@ -183,12 +206,12 @@ impl Number {
 }
 
 /// The items of a comma-separated list.
-pub(crate) fn items(text: &str) -> impl Iterator<Item = &str> {
+pub fn items(text: &str) -> impl Iterator<Item = &str> {
     text.split(',').map(str::trim).filter(move |_| !text.trim().is_empty())
 }
 
 /// A user's text for a message: on one line, and short.
-pub(crate) fn quoted(text: &str) -> String {
+pub fn quoted(text: &str) -> String {
     match text.char_indices().nth(100) {
         Some((end, _)) => format!("{:?}...", &text[..end]),
         None => format!("{text:?}"),

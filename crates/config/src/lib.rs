@@ -1,19 +1,25 @@
-//! The tables of node and topic settings. Each row gives a setting's name, type, default and help once; flags,
+//! The tables of node, topic and group settings. Each row gives a setting's name, type, default and help once; flags,
 //! variables, file keys, validation and the reference page all come from it. This crate does no I/O.
 
+mod describe;
+mod group;
 mod kafka_names;
 mod kind;
+mod layers;
 mod node;
 mod reference;
 mod sources;
 mod table;
 mod topic;
 
-pub use kind::ConfigType;
+pub use describe::{Described, Source, Synonym, Wanted};
+pub use group::GroupConfig;
+pub use kind::{ConfigType, items, quoted};
+pub use layers::{Layers, Overrides, Table};
 pub use node::{Secret, Settings};
 pub use reference::reference;
 pub use sources::{Flag, SECRET_VARIABLE, SettingError, Sources, flags};
-pub use topic::{Cleanup, CompressionType, Described, Source, TimestampType, TopicConfig};
+pub use topic::{Cleanup, CompressionType, TimestampType, TopicConfig};
 
 #[cfg(test)]
 mod tests;

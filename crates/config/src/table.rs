@@ -3,7 +3,9 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::kind::Kind;
+use crate::Overrides;
+use crate::kind::{Kind, quoted};
+use crate::sources::nearest;
 
 pub(crate) struct Row<T> {
     pub name: &'static str,
@@ -26,6 +28,18 @@ impl<T> Row<T> {
     pub fn help(&self) -> &'static str {
         self.help.trim()
     }
+}
+
+/// Sets each of a topic's or a group's own settings. As in Kafka, numbers here carry no units.
+pub(crate) fn set_all<T>(rows: &[Row<T>], target: &mut T, overrides: &Overrides, of: &str) -> Result<(), String> {
+    for (name, value) in overrides {
+        let Some(row) = rows.iter().find(|row| row.name == name) else {
+            let hint = nearest(name, rows.iter().map(|row| row.name)).map(|near| format!("; did you mean {near}?"));
+            return Err(format!("{} is not a {of} setting{}", quoted(name), hint.unwrap_or_default()));
+        };
+        row.set(target, value).map_err(|problem| format!("{name} {problem}"))?;
+    }
+    Ok(())
 }
 
 /// Declares a struct, its `Default` and its list of rows. A row is its help, as a doc comment, and then

@@ -1,4 +1,3 @@
-use std::collections::BTreeMap;
 use std::time::Duration;
 
 use sortie_protocol::ErrorCode;
@@ -38,6 +37,7 @@ fn every_default_is_valid_and_shown_as_written() {
     }
     check(node::ROWS);
     check(topic::ROWS);
+    check(group::ROWS);
 }
 
 #[test]
@@ -177,14 +177,42 @@ fn a_topic_is_refused_what_kafka_refuses_and_what_we_cannot_do() {
 }
 
 #[test]
-fn a_description_says_where_each_value_comes_from() {
-    let overrides: BTreeMap<_, _> = pairs(&["preallocate=TRUE"]);
-    let config = settings(arguments(&["log.retention.hours=1"])).topic_defaults.with(&overrides).unwrap();
-    let all = config.describe(&overrides, 2);
-    let find = |name| all.iter().find(|each| each.name == name).map(|each| (&*each.value, each.source)).unwrap();
-    assert_eq!(find("preallocate"), ("true", Source::Topic));
-    assert_eq!(find("retention.ms"), ("3600000", Source::Node));
-    assert_eq!(find("min.insync.replicas"), ("2", Source::Default));
+fn each_layer_wins_over_the_next_and_a_description_says_which_did() {
+    let started = settings(arguments(&["log.retention.hours=1", "log.roll.ms=4"]));
+    let cluster = pairs(&["log.roll.ms=3", "message.max.bytes=3", "log.retention.bytes=3"]);
+    let node = pairs(&["log.roll.ms=2", "message.max.bytes=2"]);
+    let layers = Layers { started: &started, cluster: &cluster, node: &node };
+    let overrides = pairs(&["segment.ms=+1", "preallocate=TRUE", "cleanup.policy=delete, compact,delete"]);
+    let config = layers.settings().topic_defaults.with(&overrides).unwrap();
+    assert_eq!((config.segment_ms, config.max_message_bytes, config.retention_bytes), (1, 2, Some(3)));
+
+    let all = layers.describe_topic(&overrides, 2, &|_| true);
+    let find = |name| all.iter().find(|each| each.name == name).unwrap();
+    for (name, value, source) in [
+        ("preallocate", "true", Source::Topic),
+        ("cleanup.policy", "delete,compact", Source::Topic),
+        ("max.message.bytes", "2", Source::Node),
+        ("retention.bytes", "3", Source::Cluster),
+        ("retention.ms", "3600000", Source::Started),
+        ("min.insync.replicas", "2", Source::Default),
+        ("leader.replication.throttled.replicas", "", Source::Default),
+    ] {
+        assert_eq!((find(name).value.as_deref(), find(name).source), (Some(value), source), "{name}");
+    }
+    let values = Vec::from_iter(find("segment.ms").synonyms.iter().map(|synonym| &*synonym.value));
+    assert_eq!(values, ["1", "2", "3", "4", "604800000"]);
+}
+
+#[test]
+fn a_share_group_starts_at_either_end_or_some_time_ago() {
+    let accepts = |value: &str| GroupConfig::with(&pairs(&[&format!("share.auto.offset.reset={value}")])).is_ok();
+    assert!(accepts("earliest") && !accepts("none"));
+    for duration in ["P1D", "PT1H", "p2dt3h4m5.6s"] {
+        assert!(accepts(&format!("by_duration:{duration}")), "{duration}");
+    }
+    for duration in ["", "P", "PT", "1h", "P1H", "PT1", "PT1M1H", "PT1.5H", "-PT1H", "PT-1H"] {
+        assert!(!accepts(&format!("by_duration:{duration}")), "{duration}");
+    }
 }
 
 #[test]

@@ -1,13 +1,11 @@
 //! The table of topic settings: every name that Kafka 4.4 has, with Kafka's bounds.
 
-use std::collections::BTreeMap;
-
 use sortie_protocol::batch::{Codec, Compression, Rules};
 use sortie_protocol::{ApiError, ErrorCode};
 
-use crate::kind::{ConfigType, INT, Kind, LONG, bytes, count, items, millis, quoted};
-use crate::sources::nearest;
-use crate::table::{Field, table, words};
+use crate::Overrides;
+use crate::kind::{INT, Kind, LONG, bytes, count, items, millis};
+use crate::table::{Field, set_all, table, words};
 
 table! {
     /// The settings in force for a topic.
@@ -111,19 +109,18 @@ table! {
 }
 
 impl TopicConfig {
-    /// These settings with a topic's own on top. As in Kafka, numbers here carry no units.
-    pub fn with(&self, overrides: &BTreeMap<String, String>) -> Result<Self, ApiError> {
-        let invalid = |message| ApiError::new(ErrorCode::InvalidConfig, message);
+    /// These settings with a topic's own on top, if those are valid.
+    pub fn with(&self, overrides: &Overrides) -> Result<Self, ApiError> {
         let mut config = self.clone();
-        for (name, value) in overrides {
-            let Some(row) = ROWS.iter().find(|row| row.name == name) else {
-                let hint = nearest(name, ROWS.iter().map(|row| row.name)).map(|near| format!("; did you mean {near}?"));
-                return Err(invalid(format!("{} is not a topic setting{}", quoted(name), hint.unwrap_or_default())));
-            };
-            row.set(&mut config, value).map_err(|problem| invalid(format!("{name} {problem}")))?;
-        }
-        config.check().map_err(invalid)?;
-        Ok(config)
+        let checked = set_all(ROWS, &mut config, overrides, "topic").and_then(|()| config.check());
+        checked.map(|()| config).map_err(|message| ApiError::new(ErrorCode::InvalidConfig, message))
+    }
+
+    /// The same for settings that were accepted earlier, perhaps on top of other defaults.
+    pub fn with_accepted(&self, overrides: &Overrides) -> Self {
+        let mut config = self.clone();
+        set_all(ROWS, &mut config, overrides, "topic").expect("the controller accepted these settings");
+        config
     }
 
     /// Whether a record is synced to disk before it is acknowledged.
@@ -160,25 +157,6 @@ impl TopicConfig {
         }
     }
 
-    /// Every setting of a topic, in order of name. `self` is what [`TopicConfig::with`] made of `overrides`, and
-    /// `min_insync` is what the controller decided for the topic.
-    pub fn describe(&self, overrides: &BTreeMap<String, String>, min_insync: i16) -> Vec<Described> {
-        let in_force = Self { min_insync_replicas: Some(min_insync.into()), ..self.clone() };
-        let mut all = Vec::from_iter(ROWS.iter().map(|row| Described {
-            name: row.name,
-            value: (row.load)(&in_force),
-            source: match (overrides.contains_key(row.name), (row.load)(self) == row.default) {
-                (true, _) => Source::Topic,
-                (false, false) => Source::Node,
-                (false, true) => Source::Default,
-            },
-            config_type: row.kind.config_type(),
-            help: row.help(),
-        }));
-        all.sort_by_key(|setting| setting.name);
-        all
-    }
-
     /// Checks what no single row can.
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.gzip_level == 0 {
@@ -189,25 +167,6 @@ impl TopicConfig {
         }
         Ok(())
     }
-}
-
-/// One setting as admin clients are told it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Described {
-    pub name: &'static str,
-    pub value: String,
-    pub source: Source,
-    pub config_type: ConfigType,
-    pub help: &'static str,
-}
-
-/// Where a value comes from, with its number on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(i8)]
-pub enum Source {
-    Topic = 1,
-    Node = 4,
-    Default = 5,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 //! logs themselves: the only candidates have crashed, or there is no candidate left (R12).
 
 use serde::{Deserialize, Serialize};
-use sortie_config::Settings;
+use sortie_config::TopicConfig;
 use sortie_metadata::{BrokerIds, Image, Partition, Record, Topic};
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionEpoch, PartitionId};
 
@@ -18,7 +18,7 @@ pub struct LogEnd {
 }
 
 /// The logs that must be compared before a partition can have a leader.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Comparison {
     pub partition: PartitionId,
     /// Each must answer, from the process with this epoch.
@@ -27,7 +27,7 @@ pub struct Comparison {
     kind: Kind,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 enum Kind {
     /// A crash may hide an old copy of a disk or a damaged last round, but hardly on two disks at once.
     Crashed,
@@ -35,23 +35,35 @@ enum Kind {
     AllReplicas,
     /// The best log may be on a node that is down.
     Unclean,
+    /// The same, but an operator has asked for it.
+    Demanded,
 }
 
 impl Comparison {
     /// `None` if the partition has a leader, or has to wait for a node to return.
-    pub(crate) fn needed(image: &Image, settings: &Settings, id: PartitionId) -> Option<Self> {
+    pub(crate) fn needed(image: &Image, defaults: &TopicConfig, id: PartitionId) -> Option<Self> {
+        let comparison = Self::demanded(image, id)?;
+        if comparison.kind != Kind::Demanded {
+            return Some(comparison);
+        }
+        let allowed = defaults.with_accepted(&image.topic(id.topic)?.overrides).unclean_leader_election;
+        allowed.then_some(Self { kind: Kind::Unclean, ..comparison })
+    }
+
+    /// For an election that may be unclean, whatever the topic's settings. `None` if there is a leader, or no replica
+    /// is up.
+    pub fn demanded(image: &Image, id: PartitionId) -> Option<Self> {
         let topic = image.topic(id.topic)?;
         let partition = topic.partition(id.index).filter(|partition| partition.leader.is_none())?;
         let active = partition.replicas.iter().filter_map(|&replica| image.broker(replica)).filter(|b| b.is_active());
         let active: Vec<_> = active.map(|broker| (broker.id, broker.epoch)).collect();
         let eligible: Vec<_> = active.iter().copied().filter(|(id, _)| partition.elr.contains(id)).collect();
-        let allows_unclean = || settings.topic_defaults.with(&topic.overrides).is_ok_and(|c| c.unclean_leader_election);
         let (kind, candidates) = if eligible.len() >= 2 {
             (Kind::Crashed, eligible)
         } else if active.len() == partition.replicas.len() {
             (Kind::AllReplicas, active)
-        } else if !active.is_empty() && allows_unclean() {
-            (Kind::Unclean, active)
+        } else if !active.is_empty() {
+            (Kind::Demanded, active)
         } else {
             return None;
         };
@@ -63,13 +75,17 @@ impl Decision<'_> {
     /// Elects the best log, unless anything has changed since they were asked for. `ends` is in the candidates' order.
     pub fn elect_by_logs(&mut self, comparison: &Comparison, ends: &[LogEnd]) {
         let id = comparison.partition;
-        if Comparison::needed(&self.image, self.settings, id).as_ref() != Some(comparison) {
+        let current = match comparison.kind {
+            Kind::Unclean => Comparison::needed(&self.image, &self.topic_defaults(), id),
+            _ => Comparison::demanded(&self.image, id),
+        };
+        if current.as_ref() != Some(comparison) {
             return;
         }
         // The last of equals wins, so going backwards favours the preferred replica.
         let best = comparison.candidates.iter().zip(ends).rev().max_by_key(|(_, end)| **end);
         let (Some((&(leader, _), _)), Some(topic)) = (best, self.image.topic(id.topic)) else { return };
-        if comparison.kind == Kind::Unclean {
+        if matches!(comparison.kind, Kind::Unclean | Kind::Demanded) {
             let name = format!("{}-{}", topic.name, id.index);
             let line = format!("unclean election of node {leader} for {name}: acknowledged records may be lost");
             self.notices.push(Notice::Warning(line));

@@ -4,6 +4,7 @@
 //! left it. Its results mean nothing until its [`Change`] has been committed.
 
 mod brokers;
+mod configs;
 mod elections;
 mod isr;
 mod liveness;
@@ -18,13 +19,15 @@ mod watchlist;
 use std::ops::Range;
 
 pub use brokers::{Registration, RegistrationError};
+pub use configs::{Alteration, Edit, Target};
 pub use elections::{Comparison, LogEnd};
 pub use isr::{IsrChange, IsrOutcome};
 pub use liveness::{Liveness, Verdict};
-use sortie_config::Settings;
+pub use partitions::NewPartitions;
+use sortie_config::{Settings, TopicConfig};
 use sortie_metadata::{Change, Founding, Image, Record};
 use sortie_protocol::ProducerId;
-pub use topics::{CreatedTopic, NewTopic};
+pub use topics::{CreatedTopic, NewTopic, check_topic_name};
 pub use voters::{Quorum, QuorumStep, voter_count};
 pub use watchlist::Watchlist;
 
@@ -79,8 +82,17 @@ impl<'a> Decision<'a> {
         first..first + PRODUCER_ID_BLOCK
     }
 
+    fn topic_defaults(&self) -> TopicConfig {
+        topic_defaults(&self.image, self.settings)
+    }
+
     fn record(&mut self, record: Record) {
         self.image.apply(&record);
         self.change.records.push(record);
     }
+}
+
+/// The defaults that the controller decides by, which leave out any one node's own.
+fn topic_defaults(image: &Image, started: &Settings) -> TopicConfig {
+    image.configs().layers(started, None).settings().topic_defaults
 }

@@ -1,14 +1,27 @@
 //! New partitions: whether they fit, and the state that they start in.
 
-use sortie_metadata::{BrokerIds, Partition, Topic};
-use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionEpoch};
+use serde::{Deserialize, Serialize};
+use sortie_metadata::{BrokerIds, Partition, Record, Topic};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionEpoch, TopicId};
 
 use crate::Decision;
 use crate::elections::set_isr;
 use crate::placement::Load;
+use crate::topics::reserved;
 
 const MAX_TOPIC_PARTITIONS: usize = 10_000;
 pub(crate) const MAX_CLUSTER_PARTITIONS: usize = 200_000;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewPartitions {
+    pub topic: TopicId,
+    /// How many the topic had when the request was made, to recognise one that is sent again.
+    pub had: usize,
+    /// How many it is to have.
+    pub count: i32,
+    /// The replicas of each new partition.
+    pub assignments: Option<Vec<Vec<BrokerId>>>,
+}
 
 pub(crate) fn check_topic_size(partitions: usize) -> Result<(), ApiError> {
     if partitions > MAX_TOPIC_PARTITIONS {
@@ -19,6 +32,42 @@ pub(crate) fn check_topic_size(partitions: usize) -> Result<(), ApiError> {
 }
 
 impl Decision<'_> {
+    pub fn create_partitions(&mut self, new: &NewPartitions, validate_only: bool) -> Result<(), ApiError> {
+        let unknown = || ApiError::new(ErrorCode::UnknownTopicOrPartition, "there is no such topic");
+        let topic = self.image.topic(new.topic).ok_or_else(unknown)?.clone();
+        let (has, count) = (topic.partitions.len(), new.count.max(0) as usize);
+        if has == count && new.had < count {
+            return Ok(());
+        }
+        if count <= has {
+            let message = format!("the topic has {has} partitions, so {} would not be an increase", new.count);
+            return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
+        }
+        // A group's coordinator is found by the count.
+        if topic.is_internal() {
+            return Err(reserved(&topic.name));
+        }
+        let (added, factor) = (count - has, topic.partitions[0].replicas.len());
+        let by_hand = match &new.assignments {
+            Some(given) if given.len() != added => {
+                let message = format!("{added} new partitions need as many assignments, not {}", given.len());
+                return Err(ApiError::new(ErrorCode::InvalidReplicaAssignment, message));
+            }
+            Some(given) => {
+                let checked = (has as i32..).zip(given).map(|(index, ids)| self.check_replicas(index, ids, factor));
+                Some(checked.collect::<Result<_, _>>()?)
+            }
+            None => self.check_factor(factor).map(|()| None)?,
+        };
+        check_topic_size(count)?;
+        self.check_room(added)?;
+        if !validate_only {
+            let partitions = self.new_partitions(&topic, by_hand, added, factor);
+            self.record(Record::AddPartitions(topic.id, partitions));
+        }
+        Ok(())
+    }
+
     pub(crate) fn check_room(&self, partitions: usize) -> Result<(), ApiError> {
         let held = self.image.partition_count();
         if held + partitions > MAX_CLUSTER_PARTITIONS {

@@ -1,18 +1,17 @@
 //! Creating and deleting topics, with Kafka's checks and error codes.
 
-use std::collections::BTreeMap;
-
 use serde::{Deserialize, Serialize};
+use sortie_config::Overrides;
 use sortie_metadata::{BrokerIds, OFFSETS_TOPIC, Record, Topic};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, TopicId, Uuid};
 
 use crate::Decision;
+use crate::configs::check_bytes;
 use crate::partitions::check_topic_size;
 
 /// Whatever the default: losing one disk must not lose every group's place.
 const OFFSETS_FACTOR: i16 = 3;
 const MAX_NAME_BYTES: usize = 249;
-const MAX_OVERRIDE_BYTES: usize = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NewTopic {
@@ -22,7 +21,7 @@ pub struct NewTopic {
     pub factor: Option<i16>,
     /// Each partition's index and replicas, instead of the two above.
     pub assignments: Vec<(i32, Vec<BrokerId>)>,
-    pub overrides: BTreeMap<String, String>,
+    pub overrides: Overrides,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -56,7 +55,10 @@ impl NewTopic {
 
     /// What can be refused without asking the controller.
     pub fn check(&self) -> Result<(), ApiError> {
-        check_name(&self.name)?;
+        check_topic_name(&self.name)?;
+        if self.name == "__cluster_metadata" {
+            return Err(reserved(&self.name));
+        }
         if !self.assignments.is_empty() && (self.partitions.is_some() || self.factor.is_some()) {
             let message = "with a replica assignment, the partition count and the replication factor must both be -1";
             return Err(ApiError::new(ErrorCode::InvalidRequest, message));
@@ -70,29 +72,24 @@ impl NewTopic {
             return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
         }
         check_topic_size(self.partitions.map_or(self.assignments.len(), |count| count as usize))?;
-        if self.overrides.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>() > MAX_OVERRIDE_BYTES {
-            let message = format!("a topic's configs may take at most {MAX_OVERRIDE_BYTES} bytes");
-            return Err(ApiError::new(ErrorCode::InvalidConfig, message));
-        }
-        Ok(())
+        check_bytes(self.overrides.iter().map(|(name, value)| name.len() + value.len()).sum())
     }
 }
 
-fn check_name(name: &str) -> Result<(), ApiError> {
+pub fn check_topic_name(name: &str) -> Result<(), ApiError> {
     let problem = match name {
         "" => "a topic's name cannot be empty".to_owned(),
         "." | ".." => format!("a topic cannot be named '{name}'"),
         _ if name.len() > MAX_NAME_BYTES => format!("a topic's name may have at most {MAX_NAME_BYTES} characters"),
         _ if !name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte)) => {
-            format!("'{name}' is not a valid topic name: use only ASCII letters, digits, '.', '_' and '-'")
+            format!("{name:?} is not a valid topic name: use only ASCII letters, digits, '.', '_' and '-'")
         }
-        "__cluster_metadata" => return Err(reserved(name)),
         _ => return Ok(()),
     };
     Err(ApiError::new(ErrorCode::InvalidTopicException, problem))
 }
 
-fn reserved(name: &str) -> ApiError {
+pub(crate) fn reserved(name: &str) -> ApiError {
     ApiError::new(ErrorCode::InvalidRequest, format!("'{name}' is an internal topic, which only the cluster manages"))
 }
 
@@ -119,7 +116,7 @@ impl Decision<'_> {
             }
             None => {}
         }
-        let config = self.settings.topic_defaults.with(&new.overrides)?;
+        let config = self.topic_defaults().with(&new.overrides)?;
         let placed_by_hand = !new.assignments.is_empty();
         let by_hand = placed_by_hand.then(|| self.check_assignments(new)).transpose()?;
         let (partitions, factor) = match &by_hand {

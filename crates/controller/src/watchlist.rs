@@ -42,7 +42,8 @@ impl Watchlist {
     }
 
     pub fn comparisons(&self, settings: &Settings) -> Vec<Comparison> {
-        self.leaderless.iter().filter_map(|&id| Comparison::needed(&self.image, settings, id)).collect()
+        let defaults = crate::topic_defaults(&self.image, settings);
+        self.leaderless.iter().filter_map(|&id| Comparison::needed(&self.image, &defaults, id)).collect()
     }
 
     /// The partitions to give back to their preferred replicas.

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, ProducerId, TopicId};
 
 use crate::{
-    Broker, BrokerState, Change, ClusterId, ClusterVersion, DiskId, Founding, Partition, ProcessId, Record, Topic,
+    Broker, BrokerState, Change, ClusterId, ClusterVersion, Configs, DiskId, Founding, Partition, ProcessId, Record, Topic,
 };
 
 /// Lower ids are left for logs imported from Kafka.
@@ -29,6 +29,7 @@ pub struct Image {
     /// The names that have a `.`, with `_` in its place.
     by_folded_name: OrdMap<Arc<str>, TopicId>,
     partition_count: usize,
+    configs: Configs,
     next_producer_id: ProducerId,
     /// The latest deleted names, oldest first, each with `next_producer_id` at the time.
     deleted: Arc<VecDeque<(Arc<str>, ProducerId)>>,
@@ -79,6 +80,11 @@ impl Image {
         self.topics.values().map(Arc::as_ref)
     }
 
+    /// In order of name, from this one on.
+    pub fn topics_from(&self, name: &str) -> impl Iterator<Item = &Topic> {
+        self.by_name.range(Arc::<str>::from(name)..).filter_map(|(_, &id)| self.topic(id))
+    }
+
     pub fn topic(&self, id: TopicId) -> Option<&Topic> {
         self.topics.get(&id).map(Arc::as_ref)
     }
@@ -110,6 +116,10 @@ impl Image {
         self.partition_count
     }
 
+    pub fn configs(&self) -> &Configs {
+        &self.configs
+    }
+
     pub fn next_producer_id(&self) -> ProducerId {
         self.next_producer_id
     }
@@ -124,7 +134,7 @@ impl Image {
         self.deleted.back().map_or(ProducerId(0), |&(_, next)| next)
     }
 
-    /// Every partition that was added or removed, or whose state or topic settings differ, in order.
+    /// Every partition that was added or removed, or whose state or topic settings may differ, in order.
     pub fn changed_since(&self, older: &Image) -> Vec<PartitionId> {
         let mut changed = Vec::new();
         for item in older.topics.diff(&self.topics) {
@@ -137,6 +147,11 @@ impl Image {
                     changed.extend(topic.partitions_with_ids().map(|(id, _)| id));
                 }
             }
+        }
+        if !self.configs.has_topic_defaults_of(&older.configs) {
+            changed.extend(self.partitions().map(|(id, _)| id));
+            changed.sort();
+            changed.dedup();
         }
         changed
     }
@@ -162,11 +177,20 @@ impl Image {
             Record::CreateTopic(topic) => self.create_topic(topic),
             Record::DeleteTopic(id) => self.delete_topic(*id),
             Record::SetPartition(id, partition) => {
-                let topic = Arc::make_mut(self.topics.get_mut(&id.topic).expect("the topic exists"));
-                topic.partitions.set(id.index as usize, partition.clone());
+                self.topic_mut(id.topic).partitions.set(id.index as usize, partition.clone());
             }
             Record::IssueProducerIds(next) => self.next_producer_id = *next,
+            Record::AddPartitions(id, added) => {
+                self.topic_mut(*id).partitions.extend(added);
+                self.partition_count += added.len();
+            }
+            Record::SetTopicSettings(id, settings) => self.topic_mut(*id).set_settings(settings),
+            Record::SetConfigs(scope, overrides) => self.configs.set(scope, overrides),
         }
+    }
+
+    fn topic_mut(&mut self, id: TopicId) -> &mut Topic {
+        Arc::make_mut(self.topics.get_mut(&id).expect("the topic exists"))
     }
 
     /// Founders count as brokers from the start, so that a topic created in the first moments gets all its replicas.

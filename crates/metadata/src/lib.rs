@@ -4,6 +4,7 @@
 //! add variants at the end, and gate anything new on the cluster version.
 
 mod broker;
+mod configs;
 mod image;
 mod record;
 #[cfg(test)]
@@ -11,6 +12,7 @@ mod tests;
 mod topic;
 
 pub use broker::{Broker, BrokerState, DiskId, Endpoint, LastStop, ProcessId};
+pub use configs::{Configs, Scope};
 pub use image::Image;
 pub use record::{Change, ClusterId, ClusterVersion, Founder, Founding, Record};
-pub use topic::{BrokerIds, OFFSETS_TOPIC, Partition, Partitions, Topic};
+pub use topic::{BrokerIds, OFFSETS_TOPIC, Partition, Partitions, Topic, TopicSettings};

@@ -6,9 +6,10 @@ use std::ops::RangeInclusive;
 use base64::display::Base64Display;
 use base64::engine::general_purpose::URL_SAFE_NO_PAD;
 use serde::{Deserialize, Serialize};
+use sortie_config::Overrides;
 use sortie_protocol::{BrokerId, PartitionId, ProducerId, TopicId};
 
-use crate::{Broker, BrokerState, DiskId, Partition, Topic};
+use crate::{Broker, BrokerState, DiskId, Partition, Scope, Topic, TopicSettings};
 
 /// Records that take effect together, and only on the image that they were decided on.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -28,6 +29,10 @@ pub enum Record {
     SetPartition(PartitionId, Partition),
     /// Ids below this one are taken.
     IssueProducerIds(ProducerId),
+    AddPartitions(TopicId, Vec<Partition>),
+    SetTopicSettings(TopicId, TopicSettings),
+    /// Replaces all that the scope had.
+    SetConfigs(Scope, Overrides),
 }
 
 /// The first record of every cluster. Nothing in it ever changes.

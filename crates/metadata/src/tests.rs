@@ -80,6 +80,7 @@ fn changed_since_agrees_with_comparing_every_partition() {
             (1 | 2, Some((topic, count))) => {
                 Record::SetPartition(PartitionId { topic, index: (scattered % count) as i32 }, partition(step))
             }
+            (4, Some((topic, _))) => Record::AddPartitions(topic, vec![partition(step); 1 + step % 90]),
             _ => create(scattered % 401, &format!("t{step}"), if step % 20 == 3 { 150 } else { 2 }),
         });
         images.push(image);

@@ -1,11 +1,11 @@
 //! Topics and their partitions.
 
-use std::collections::BTreeMap;
 use std::ops::Index;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
+use sortie_config::Overrides;
 use sortie_protocol::{BrokerId, LeaderEpoch, PartitionEpoch, PartitionId, ProducerId, TopicId};
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
@@ -20,7 +20,7 @@ pub struct Topic {
     pub replication_factor: i16,
     /// Its replicas were chosen by an operator.
     pub placed_by_hand: bool,
-    pub overrides: BTreeMap<String, String>,
+    pub overrides: Overrides,
     /// This and `syncs` are settled by the controller, so that nodes with different defaults agree on them.
     pub min_insync: i16,
     /// An acknowledgement means synced to disk.
@@ -31,6 +31,14 @@ pub struct Topic {
     /// mid-sequence. Zero if there was no such topic.
     pub inherited_producers: ProducerId,
     pub partitions: Partitions,
+}
+
+/// The fields of a [`Topic`] that follow from settings.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct TopicSettings {
+    pub overrides: Overrides,
+    pub min_insync: i16,
+    pub syncs: bool,
 }
 
 impl Topic {
@@ -49,6 +57,12 @@ impl Topic {
 
     pub fn partitions_with_ids(&self) -> impl Iterator<Item = (PartitionId, &Partition)> {
         (0..).map(|index| PartitionId { topic: self.id, index }).zip(self.partitions.iter())
+    }
+
+    pub(crate) fn set_settings(&mut self, settings: &TopicSettings) {
+        (self.overrides, self.min_insync, self.syncs) = (settings.overrides.clone(), settings.min_insync, settings.syncs);
+        // For good: nothing tells when every replica has synced what it took before.
+        self.ever_unsynced |= !self.syncs;
     }
 
     pub(crate) fn has_settings_of(&self, other: &Self) -> bool {
@@ -98,6 +112,12 @@ impl Partitions {
 
     pub(crate) fn set(&mut self, index: usize, partition: Partition) {
         Arc::make_mut(&mut self.0[index / CHUNK])[index % CHUNK] = partition;
+    }
+
+    pub(crate) fn extend(&mut self, added: &[Partition]) {
+        let last = self.0.pop();
+        let rest: Self = last.iter().flat_map(|chunk| chunk.iter()).chain(added).cloned().collect();
+        self.0.extend(rest.0);
     }
 
     /// The indexes at which the two differ.

@@ -48,10 +48,11 @@ pub(crate) fn apply(node: &Arc<Node>, image: Arc<Image>) {
     let mut topics: Vec<_> = changed.chunk_by(|a, b| a.topic == b.topic).collect();
     // Deletions first, since a new topic may have the name of one of them.
     topics.sort_by_key(|ids| image.topic(ids[0].topic).is_some());
+    let defaults = image.configs().layers(&node.settings, Some(node.me.id)).settings().topic_defaults;
     for ids in topics {
         let old = node.directory.read().by_id.get(&ids[0].topic).cloned();
         let mut partitions = old.as_ref().map_or(Vec::new(), |old| old.partitions.clone());
-        let topic = image.topic(ids[0].topic).map(|topic| (topic, config_of(node, topic)));
+        let topic = image.topic(ids[0].topic).map(|topic| (topic, defaults.with_accepted(&topic.overrides)));
         let policy = topic.as_ref().map(|(topic, config)| Arc::new(policy_of(topic, config)));
         partitions.resize(partitions.len().max(topic.as_ref().map_or(0, |(topic, _)| topic.partitions.len())), None);
 
@@ -85,10 +86,6 @@ pub(crate) fn apply(node: &Arc<Node>, image: Arc<Image>) {
         }
     }
     node.image.send_replace(image);
-}
-
-fn config_of(node: &Node, topic: &Topic) -> TopicConfig {
-    node.settings.topic_defaults.with(&topic.overrides).expect("the controller accepted these settings")
 }
 
 fn policy_of(topic: &Topic, config: &TopicConfig) -> Policy {

@@ -46,7 +46,7 @@ pub(crate) async fn accept(broker: Arc<Broker>, mut listener: Listener) {
     let mut quiet_until = broker.host.now();
     loop {
         let stream = next(&broker.host, &mut listener).await;
-        let limit = broker.settings.connection_limit();
+        let limit = broker.cluster.settings().connection_limit();
         if Arc::strong_count(&open) > limit {
             if broker.host.now() >= quiet_until {
                 quiet_until = broker.host.now() + Duration::from_secs(10);

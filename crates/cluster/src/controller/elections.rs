@@ -3,11 +3,11 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use sortie_controller::{Comparison, Decision, LogEnd, Watchlist};
+use sortie_controller::{Comparison, LogEnd, Watchlist};
 use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId};
 
 use crate::Node;
-use crate::messages::Request;
+use crate::messages::{Command, Request};
 
 pub(super) async fn run(node: &Node) {
     let (mut watchlist, mut images, start) = (Watchlist::default(), node.images.clone(), node.host.now());
@@ -18,12 +18,16 @@ pub(super) async fn run(node: &Node) {
         if !due.is_empty() {
             node.controller.submit(move |decision| decision.elect_preferred(&due)).await;
         }
-        compare_logs(node, watchlist.comparisons(&node.settings)).await;
+        let ready = gather_ends(node, watchlist.comparisons(&node.settings)).await;
+        if !ready.is_empty() {
+            node.execute(Command::ElectByLogs(ready)).await;
+        }
         _ = node.host.timeout(node.settings.broker_heartbeat_interval, images.changed()).await;
     }
 }
 
-async fn compare_logs(node: &Node, comparisons: Vec<Comparison>) {
+/// The comparisons whose candidates all answered. Call it on the controller's thread.
+pub(crate) async fn gather_ends(node: &Node, comparisons: Vec<Comparison>) -> Vec<(Comparison, Vec<LogEnd>)> {
     let mut questions: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for comparison in &comparisons {
         for &candidate in &comparison.candidates {
@@ -38,15 +42,10 @@ async fn compare_logs(node: &Node, comparisons: Vec<Comparison>) {
     let with_all_ends = |comparison: Comparison| {
         let theirs =
             comparison.candidates.iter().map(|&candidate| ends.get(&(candidate, comparison.partition)).copied());
-        Some((theirs.collect::<Option<Vec<_>>>()?, comparison))
+        let theirs = theirs.collect::<Option<_>>()?;
+        Some((comparison, theirs))
     };
-    let ready: Vec<_> = comparisons.into_iter().filter_map(with_all_ends).collect();
-    if !ready.is_empty() {
-        let elect = move |decision: &mut Decision<'_>| {
-            ready.iter().for_each(|(ends, comparison)| decision.elect_by_logs(comparison, ends));
-        };
-        node.controller.submit(elect).await;
-    }
+    comparisons.into_iter().filter_map(with_all_ends).collect()
 }
 
 /// Only the process that registered can answer: a later one may have lost records that the controller counts on.

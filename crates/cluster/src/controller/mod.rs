@@ -2,7 +2,7 @@
 //!
 //! It goes in rounds: take the committed image, decide all that is waiting, commit that as one entry, and answer.
 
-mod elections;
+pub(crate) mod elections;
 mod quorum;
 
 use std::collections::BTreeMap;
@@ -55,11 +55,6 @@ impl Controller {
         self.applied.notify_one();
     }
 
-    pub(crate) async fn execute(&self, command: Command) -> Option<Decided> {
-        let (outcome, version) = self.submit(|decision| decide(decision, command)).await?;
-        Some(Decided { version, outcome })
-    }
-
     /// `None` if this node is not the controller, or stops being it before it knows the outcome.
     async fn submit<T: Send + 'static>(
         &self,
@@ -75,9 +70,18 @@ impl Controller {
     }
 }
 
+impl Node {
+    /// `None` if this node is not the controller, or stops being it before it knows the outcome.
+    pub(crate) async fn execute(&self, command: Command) -> Option<Decided> {
+        let wants_report = matches!(command, Command::DescribeQuorum);
+        let (outcome, version) = self.controller.submit(|decision| decide(decision, command)).await?;
+        Some(Decided { version, outcome: if wants_report { encode(self.raft.report()?) } else { outcome } })
+    }
+}
+
 fn decide(decision: &mut Decision<'_>, command: Command) -> Vec<u8> {
     match command {
-        Command::Barrier => Vec::new(),
+        Command::Barrier | Command::DescribeQuorum => Vec::new(),
         Command::Register(registration) => encode(decision.register(&registration)),
         Command::ShutDown(id, epoch) => {
             decision.shut_down(id, epoch);
@@ -89,6 +93,20 @@ fn decide(decision: &mut Decision<'_>, command: Command) -> Vec<u8> {
         Command::DeleteTopics(ids) => encode(Vec::from_iter(ids.iter().map(|&id| decision.delete_topic(id)))),
         Command::ChangeIsr(changes) => encode(Vec::from_iter(changes.iter().map(|change| decision.change_isr(change)))),
         Command::IssueProducerIds => encode(decision.issue_producer_ids()),
+        Command::CreatePartitions { topics, validate_only } => {
+            encode(Vec::from_iter(topics.iter().map(|new| decision.create_partitions(new, validate_only))))
+        }
+        Command::AlterConfigs { alterations, validate_only } => {
+            encode(Vec::from_iter(alterations.iter().map(|each| decision.alter_configs(each, validate_only))))
+        }
+        Command::ElectPreferred(partitions) => {
+            decision.elect_preferred(&partitions);
+            Vec::new()
+        }
+        Command::ElectByLogs(comparisons) => {
+            comparisons.iter().for_each(|(comparison, ends)| decision.elect_by_logs(comparison, ends));
+            Vec::new()
+        }
     }
 }
 
@@ -133,7 +151,12 @@ async fn serve_term(node: &Node, jobs: &mut mpsc::Receiver<Job>) {
             };
         }
     };
-    tokio::join!(biased; rounds, elections::run(node), quorum::run(node));
+    let settle_topics = async {
+        while node.controller.submit(|decision| decision.settle_topics()).await.is_none() {
+            node.host.sleep(crate::RETRY).await;
+        }
+    };
+    tokio::join!(biased; rounds, settle_topics, elections::run(node), quorum::run(node));
 }
 
 async fn round(node: &Node, first: Option<Job>, jobs: &mut mpsc::Receiver<Job>) {

@@ -27,6 +27,7 @@ use tokio::sync::watch;
 
 pub(crate) use self::inspect::inspect;
 pub(crate) use self::network::{Reply, Request};
+use crate::messages::{QuorumMember, QuorumReport};
 use crate::peers::Peers;
 
 const DIRECTORY: &str = "raft";
@@ -131,6 +132,29 @@ impl Raft {
     pub(crate) fn quorum(&self) -> Quorum {
         let membership = self.0.server_metrics().borrow_watched().membership_config.clone();
         Quorum { voters: membership.voter_ids().collect(), members: membership.nodes().map(|(&id, _)| id).collect() }
+    }
+
+    /// `None` unless this node leads.
+    pub(crate) fn report(&self) -> Option<QuorumReport> {
+        let (term, quorum) = (self.term().filter(|_| self.is_leader())?, self.quorum());
+        let metrics = self.0.data_metrics().borrow_watched().clone();
+        let (matched, heard) = (metrics.replication?, metrics.heartbeat?);
+        let member = |&disk: &DiskId| {
+            let (last, silent_for) = match disk == term.leader() {
+                true => (metrics.last_log, Some(Duration::ZERO)),
+                false => (
+                    matched.get(&disk).copied().flatten(),
+                    heard.get(&disk).and_then(Option::as_ref).map(|at| at.elapsed()),
+                ),
+            };
+            QuorumMember { disk, votes: quorum.voters.contains(&disk), end: last.map(|id| id.index + 1), silent_for }
+        };
+        Some(QuorumReport {
+            leader: term.leader(),
+            term: term.0.leader_id.term,
+            committed: metrics.local_committed.map_or(0, |id| id.index + 1),
+            members: quorum.members.iter().map(member).collect(),
+        })
     }
 
     pub(crate) async fn term_differs_from(&self, term: Option<Term>) {

@@ -117,7 +117,7 @@ impl Member {
 
     async fn create(&self, name: &str, partitions: i32, limit: u64) -> Result<CreatedTopic, sortie_protocol::ApiError> {
         let topic = NewTopic { partitions: Some(partitions), ..NewTopic::named(name) };
-        self.cluster().create_topics(vec![topic], false, Instant::now() + millis(limit)).await.remove(0)
+        self.cluster().create_topics(vec![Ok(topic)], false, Instant::now() + millis(limit)).await.remove(0)
     }
 }
 

@@ -1,4 +1,5 @@
 mod brokers;
+mod configs;
 mod elections;
 mod topics;
 mod upkeep;

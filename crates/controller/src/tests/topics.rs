@@ -149,3 +149,15 @@ fn validating_places_nothing() {
         assert!(decision.load.is_none());
     });
 }
+
+#[test]
+fn added_partitions_even_out_their_topic_and_a_repeated_request_adds_no_more() {
+    let mut cluster = Cluster::of(3);
+    let topic = cluster.create(&sized("t", 4, 2)).unwrap().id.unwrap();
+    let mut grow = |had| {
+        let new = NewPartitions { topic, had, count: 6, assignments: None };
+        cluster.decide(|decision| decision.create_partitions(&new, false)).map_err(|error| error.code())
+    };
+    assert_eq!([grow(4), grow(4), grow(6)], [Ok(()), Ok(()), Err(ErrorCode::InvalidPartitions)]);
+    assert_eq!((cluster.image.partition_count(), spread(&cluster, |p| p.leader.as_slice())), (6, 0));
+}

@@ -3,7 +3,6 @@
 //! From v4, -1 asks for the default count or factor. v5 answers with the values in force, and v7 with the id.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
 
 use sortie_cluster::{CreatedTopic, NewTopic};
 use sortie_host::Instant;
@@ -13,11 +12,8 @@ use sortie_protocol::messages::{CreateTopicsRequest, CreateTopicsResponse};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, Uuid};
 
 use super::Context;
+use super::changes::{deadline, once_each, take_effect};
 
-/// For a request that sets no timeout. librdkafka means by that "start the work, and do not wait for it".
-const DEFAULT_WAIT: Duration = Duration::from_secs(5);
-/// A request holds its memory while it waits, even if its client has gone.
-const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// As in Kafka. The answer lists every setting of every topic, so it is a hundred times the size of the request.
 const MOST_TOPICS: usize = 10_000;
 
@@ -47,37 +43,9 @@ pub(in crate::api) async fn create(
         let error = ApiError::new(ErrorCode::PolicyViolation, "one request may create at most 10,000 topics");
         return vec![Err(error); topics.len()];
     }
-    let accepted: Vec<_> = topics.iter().flatten().cloned().collect();
-    let outcomes = if accepted.is_empty() {
-        Vec::new()
-    } else {
-        cx.broker.cluster.create_topics(accepted, validate_only, deadline).await
-    };
+    let outcomes = cx.broker.cluster.create_topics(topics, validate_only, deadline).await;
     take_effect(cx).await;
-    let mut outcomes = outcomes.into_iter();
-    topics.into_iter().map(|topic| topic.and_then(|_| outcomes.next().expect("an outcome for each topic"))).collect()
-}
-
-/// Waits until handlers see what the controller has just done, because clients ask about it straight away.
-pub(super) async fn take_effect(cx: &Context) {
-    let image = cx.broker.cluster.images().borrow().clone();
-    cx.broker.replicas.reach(&image).await;
-}
-
-pub(super) fn deadline(cx: &Context, timeout_ms: i32) -> Instant {
-    let wait = if timeout_ms > 0 { Duration::from_millis(timeout_ms as u64) } else { DEFAULT_WAIT };
-    cx.broker.host.now() + wait.min(LONGEST_WAIT)
-}
-
-/// The first item with each key, and an error for it if there were more.
-pub(super) fn once_each<'a, T, K: Ord>(items: &'a [T], key: impl Fn(&'a T) -> K) -> Vec<(&'a T, Result<(), ApiError>)> {
-    let mut counts = BTreeMap::<K, usize>::new();
-    items.iter().for_each(|item| *counts.entry(key(item)).or_default() += 1);
-    let twice = || ApiError::new(ErrorCode::InvalidRequest, "the request names this topic more than once");
-    items
-        .iter()
-        .filter_map(|it| Some((it, if counts.remove(&key(it))? == 1 { Ok(()) } else { Err(twice()) })))
-        .collect()
+    outcomes
 }
 
 fn new_topic(topic: &CreatableTopic) -> Result<NewTopic, ApiError> {
@@ -105,11 +73,13 @@ fn overrides(topic: &CreatableTopic) -> Result<BTreeMap<String, String>, ApiErro
 
 fn describe(cx: &Context, topic: &CreatableTopic, created: &CreatedTopic) -> Result<CreatableTopicResult, ApiError> {
     let overrides = overrides(topic)?;
-    let settings = cx.broker.settings.topic_defaults.with(&overrides)?.describe(&overrides, created.min_insync);
+    let image = cx.broker.replicas.image();
+    let layers = image.configs().layers(&cx.broker.settings, Some(cx.broker.me.id));
+    let settings = layers.describe_topic(&overrides, created.min_insync, &|_| true);
     let configs = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(setting.name.into())
-            .with_value(Some(setting.value.into()))
+            .with_value(setting.value.map(Into::into))
             .with_config_source(setting.source as i8)
     });
     Ok(CreatableTopicResult::default()

@@ -1,9 +1,7 @@
 //! DeleteTopics: by name, or from v6 by name or by id.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 
-use sortie_host::Instant;
 use sortie_metadata::{Image, Topic};
 use sortie_protocol::messages::delete_topics_request::DeleteTopicState;
 use sortie_protocol::messages::delete_topics_response::DeletableTopicResult;
@@ -11,7 +9,7 @@ use sortie_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, Topic
 use sortie_protocol::{ApiError, ErrorCode, TopicId};
 
 use super::Context;
-use super::create_topics::{deadline, once_each, take_effect};
+use super::changes::{current_image, deadline, once_each, take_effect};
 
 pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
     let deadline = deadline(cx, request.timeout_ms);
@@ -19,7 +17,6 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
     let wanted: Vec<_> = named.chain(request.topics).collect();
     let wanted = once_each(&wanted, |topic| (&topic.name, topic.topic_id));
 
-    // In an old image a name may be missing, or stand for a topic that has since been replaced.
     let image = current_image(cx, deadline).await;
     let found = wanted.iter().map(|(wanted, once)| find(image.as_ref().map_err(ApiError::clone)?, wanted, once));
     let found: Vec<_> = found.collect();
@@ -45,11 +42,6 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
             .with_error_message(error.map(|error| error.to_string().into()))
     });
     DeleteTopicsResponse::default().with_responses(results.collect())
-}
-
-async fn current_image(cx: &Context, deadline: Instant) -> Result<Arc<Image>, ApiError> {
-    let late = || ApiError::new(ErrorCode::RequestTimedOut, "no controller answered in time");
-    cx.broker.host.timeout_at(deadline, cx.broker.cluster.catch_up()).await.unwrap_or_else(|_| Err(late()))
 }
 
 fn find<'a>(image: &'a Image, wanted: &DeleteTopicState, once: &Result<(), ApiError>) -> Result<&'a Topic, ApiError> {

@@ -6,20 +6,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use sortie_cluster::NewTopic;
+use sortie_cluster::{NewTopic, check_topic_name};
 use sortie_metadata::{Image, OFFSETS_TOPIC, Partition, Topic};
 use sortie_protocol::messages::metadata_request::MetadataRequestTopic;
 use sortie_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
 };
 use sortie_protocol::messages::{MetadataRequest, MetadataResponse, TopicName};
-use sortie_protocol::{BrokerId, ErrorCode, StrBytes, TopicId};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, StrBytes, TopicId};
 
 use super::describe_cluster::{CLUSTER_OPERATIONS, cluster_id, controller};
 use super::{Context, create_topics};
 
 /// A bit for each ACL operation on a topic: read, write, create, delete, alter, describe, describe and alter configs.
-const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
+pub(super) const TOPIC_OPERATIONS: i32 = 0b1101_1111_1000;
 /// Short, because a client needs the rest of its answer most when there is no quorum.
 const CATCH_UP_WAIT: Duration = Duration::from_millis(500);
 const CREATION_WAIT: Duration = Duration::from_secs(5);
@@ -145,7 +145,7 @@ fn describe(cx: &Context, image: &Image, topic: &Topic) -> MetadataResponseTopic
 }
 
 fn partition(cx: &Context, image: &Image, partition: &Partition) -> MetadataResponsePartition {
-    let is_offline = |id: &BrokerId| image.broker(*id).is_none_or(|broker| broker.is_fenced());
+    let is_offline = |id: &BrokerId| is_offline(image, *id);
     // A client of v0 fails on a replica that is not in the list of brokers.
     let is_listed = |id: &&BrokerId| cx.version > 0 || !is_offline(id);
     let error = match partition.leader {
@@ -160,6 +160,19 @@ fn partition(cx: &Context, image: &Image, partition: &Partition) -> MetadataResp
         .with_replica_nodes(partition.replicas.iter().filter(is_listed).map(|id| id.0.into()).collect())
         .with_isr_nodes(partition.isr.iter().map(|id| id.0.into()).collect())
         .with_offline_replicas(partition.replicas.iter().filter(|id| is_offline(id)).map(|id| id.0.into()).collect())
+}
+
+pub(super) fn is_offline(image: &Image, id: BrokerId) -> bool {
+    image.broker(id).is_none_or(|broker| broker.is_fenced())
+}
+
+/// For a request that only reads. `current` is what [`catch_up`] said.
+pub(super) fn find_topic<'a>(image: &'a Image, name: &str, current: bool) -> Result<&'a Topic, ApiError> {
+    check_topic_name(name)?;
+    image.topic_named(name).ok_or_else(|| match current {
+        true => ApiError::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic '{name}'")),
+        false => ApiError::new(ErrorCode::LeaderNotAvailable, "no controller answers, so the topic may yet exist"),
+    })
 }
 
 fn failed(name: Option<TopicName>, code: ErrorCode) -> MetadataResponseTopic {

@@ -1,5 +1,8 @@
 //! Requests about the cluster, its topics and their settings.
 
+mod changes;
+mod resources;
+
 use super::Context;
 
 requests! {
@@ -8,4 +11,13 @@ requests! {
     create_topics: CreateTopicsRequest, 2..=7;
     delete_topics: DeleteTopicsRequest, 1..=6;
     describe_cluster: DescribeClusterRequest, 0..=2;
+    create_partitions: CreatePartitionsRequest, 0..=3;
+    describe_topic_partitions: DescribeTopicPartitionsRequest, 0..=0;
+    describe_configs: DescribeConfigsRequest, 1..=4;
+    alter_configs: AlterConfigsRequest, 0..=2;
+    incremental_alter_configs: IncrementalAlterConfigsRequest, 0..=1;
+    list_config_resources: ListConfigResourcesRequest, 0..=1;
+    describe_quorum: DescribeQuorumRequest, 0..=2;
+    elect_leaders: ElectLeadersRequest, 0..=2;
+    list_partition_reassignments: ListPartitionReassignmentsRequest, 0..=0;
 }
