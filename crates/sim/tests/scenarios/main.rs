@@ -1,11 +1,13 @@
 //! Scenarios that run whole nodes on the simulator. The library's documentation says how to choose seeds and see logs.
 
 mod admin;
+mod configs;
 mod controller;
 mod disk;
 mod faults;
 mod groups;
 mod harness;
+mod partitions;
 mod producers;
 mod records;
 mod replication;
