@@ -73,8 +73,9 @@ impl Node {
         let client_address = clients.local_address();
         let last_stop = match logs.storage.last_stop() {
             sortie_storage::LastStop::Clean(epoch) => LastStop::Clean(epoch),
+            sortie_storage::LastStop::Crash => LastStop::Crash,
+            sortie_storage::LastStop::CrashWithTornRound => LastStop::CrashWithTornRound,
             sortie_storage::LastStop::DataLost => LastStop::DataLost,
-            _ => LastStop::Crash,
         };
         let startup = Startup { peer_listener, client_address, last_stop, logs: logs.clone() };
         let cluster = Cluster::start(&host, settings.clone(), startup)

@@ -86,7 +86,8 @@ impl Cluster {
         let verdicts = Vec::from_iter(items.into_iter().map(|item| item.map(|item| accepted.push(item))));
         let (mut accepted, mut outcomes) = (accepted.into_iter(), Vec::new());
         while let count @ 1.. = accepted.len().min(ITEMS_PER_COMMAND) {
-            let answer = self.node.command::<Items<R>>(command(accepted.by_ref().take(count).collect()), deadline).await;
+            let answer =
+                self.node.command::<Items<R>>(command(accepted.by_ref().take(count).collect()), deadline).await;
             outcomes.extend(answer.unwrap_or_else(|error| vec![Err(error); count]));
         }
         let mut outcomes = outcomes.into_iter();

@@ -34,7 +34,9 @@ pub use inspect::StoredMetadata;
 pub use messages::{QuorumMember, QuorumReport};
 use parking_lot::Mutex;
 use sortie_config::Settings;
-pub use sortie_controller::{Alteration, CreatedTopic, Edit, IsrChange, IsrOutcome, NewPartitions, NewTopic, Target, check_topic_name};
+pub use sortie_controller::{
+    Alteration, CreatedTopic, Edit, IsrChange, IsrOutcome, NewPartitions, NewTopic, Target, check_topic_name,
+};
 use sortie_controller::{QuorumStep, Verdict};
 use sortie_host::{Host, Instant, Listener, Stream, Task};
 use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
@@ -193,7 +195,8 @@ impl Cluster {
     pub fn voters_are_changing(&self) -> bool {
         let quorum = self.node.raft.quorum();
         let next = quorum.next_step(&self.node.image(), &Default::default(), quorum.voters.len());
-        !self.node.raft.quorum_is_settled() || matches!(next, Some(QuorumStep::AddLearners(_) | QuorumStep::SetVoters(_)))
+        !self.node.raft.quorum_is_settled()
+            || matches!(next, Some(QuorumStep::AddLearners(_) | QuorumStep::SetVoters(_)))
     }
 
     /// An authenticated stream on the caller's thread, with nothing read beyond the handshake.

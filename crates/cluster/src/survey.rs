@@ -83,7 +83,8 @@ impl Survey {
 
     /// Whether enough has been heard to go on. A silent peer is not waited for once a member has answered.
     pub(crate) fn is_settled(&self) -> bool {
-        self.0.iter().all(|(_, answer)| *answer != Answer::Pending) || (self.own_entry().is_some() && self.has_a_member())
+        self.0.iter().all(|(_, answer)| *answer != Answer::Pending)
+            || (self.own_entry().is_some() && self.has_a_member())
     }
 
     /// A node stops only if it is the odd one out, so that one mistake cannot keep the others from starting.

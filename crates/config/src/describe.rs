@@ -114,7 +114,8 @@ impl Layers<'_> {
     }
 
     fn changed(&self, name: &'static str) -> Vec<Synonym> {
-        let synonym = |(layer, source): (&Overrides, _)| Some(Synonym { name, value: layer.get(name)?.clone(), source });
+        let synonym =
+            |(layer, source): (&Overrides, _)| Some(Synonym { name, value: layer.get(name)?.clone(), source });
         [(self.node, Source::Node), (self.cluster, Source::Cluster)].into_iter().filter_map(synonym).collect()
     }
 }

@@ -4,7 +4,8 @@ use std::ops::RangeInclusive;
 
 use serde::{Deserialize, Serialize};
 use sortie_metadata::{
-    Broker, BrokerState, ClusterVersion, DiskId, Endpoint, Image, LastStop, Partition, ProcessId, Record, Topic,
+    Broker, BrokerIds, BrokerState, ClusterVersion, DiskId, Endpoint, Image, LastStop, Partition, ProcessId, Record,
+    Topic,
 };
 use sortie_protocol::{BrokerEpoch, BrokerId};
 
@@ -60,7 +61,7 @@ impl Decision<'_> {
         let how = match (previous.filter(|broker| broker.epoch > BrokerEpoch(0)), last_stop) {
             (None, _) => "joined",
             (_, LastStop::Clean(_)) => "is back",
-            (_, LastStop::Crash) => "is back after a crash",
+            (_, LastStop::Crash | LastStop::CrashWithTornRound) => "is back after a crash",
             (_, LastStop::DataLost) => "is back without its data",
         };
         let next_id = || self.image.brokers().last().map_or(BrokerId(1), |last| last.id + 1);
@@ -76,11 +77,13 @@ impl Decision<'_> {
             leave_isr(topic, partition, &[id]);
             match last_stop {
                 LastStop::DataLost => disqualify(partition, id),
-                LastStop::Crash if topic.ever_unsynced => disqualify(partition, id),
-                LastStop::Crash if partition.elr.contains(&id) && !partition.unverified.contains(&id) => {
-                    partition.unverified.push(id);
+                LastStop::Clean(_) => {}
+                _ if topic.ever_unsynced => disqualify(partition, id),
+                LastStop::Crash => doubt(&mut partition.unverified, &partition.elr, id),
+                LastStop::CrashWithTornRound => {
+                    doubt(&mut partition.unverified, &partition.elr, id);
+                    doubt(&mut partition.torn, &partition.elr, id);
                 }
-                _ => {}
             }
             elect(image, topic, partition);
         });
@@ -156,4 +159,11 @@ fn leave_isr(topic: &Topic, partition: &mut Partition, leaving: &[BrokerId]) {
 fn disqualify(partition: &mut Partition, id: BrokerId) {
     partition.elr.retain(|member| *member != id);
     partition.unverified.retain(|member| *member != id);
+    partition.torn.retain(|member| *member != id);
+}
+
+fn doubt(doubted: &mut BrokerIds, elr: &BrokerIds, id: BrokerId) {
+    if elr.contains(&id) && !doubted.contains(&id) {
+        doubted.push(id);
+    }
 }

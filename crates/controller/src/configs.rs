@@ -160,7 +160,10 @@ impl Decision<'_> {
         if (overrides, min_insync, syncs) == (&topic.overrides, topic.min_insync, topic.syncs) {
             return;
         }
-        self.record(Record::SetTopicSettings(topic.id, TopicSettings { overrides: overrides.clone(), min_insync, syncs }));
+        self.record(Record::SetTopicSettings(
+            topic.id,
+            TopicSettings { overrides: overrides.clone(), min_insync, syncs },
+        ));
         // Under a lower minimum the high watermark may move again, past what the ELR holds (R11). A higher one needs
         // nothing: a leader hears of it no later than of any ISR that it makes too small.
         for (id, _) in topic.partitions_with_ids().filter(|(_, partition)| !partition.elr.is_empty()) {

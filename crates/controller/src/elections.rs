@@ -31,6 +31,8 @@ pub struct Comparison {
 enum Kind {
     /// A crash may hide an old copy of a disk or a damaged last round, but hardly on two disks at once.
     Crashed,
+    /// One member of the ELR is up, and has crashed. It leads unless another replica shows that it may be an old copy.
+    Witnessed,
     /// Whatever has survived is on one of the replicas.
     AllReplicas,
     /// The best log may be on a node that is down.
@@ -46,8 +48,11 @@ impl Comparison {
         if comparison.kind != Kind::Demanded {
             return Some(comparison);
         }
-        let allowed = defaults.with_accepted(&image.topic(id.topic)?.overrides).unclean_leader_election;
-        allowed.then_some(Self { kind: Kind::Unclean, ..comparison })
+        let kind = match defaults.with_accepted(&image.topic(id.topic)?.overrides).unclean_leader_election {
+            true => Kind::Unclean,
+            false => comparison.claimant(image).map(|_| Kind::Witnessed)?,
+        };
+        Some(Self { kind, ..comparison })
     }
 
     /// For an election that may be unclean, whatever the topic's settings. `None` if there is a leader, or no replica
@@ -69,6 +74,13 @@ impl Comparison {
         };
         Some(Self { partition: id, candidates, epoch: partition.epoch, kind })
     }
+
+    /// The member of the ELR that leads if no other candidate has a greater log.
+    fn claimant(&self, image: &Image) -> Option<BrokerId> {
+        let partition = image.partition(self.partition).filter(|_| self.candidates.len() >= 2)?;
+        let mut candidates = self.candidates.iter().map(|&(id, _)| id);
+        candidates.find(|id| partition.elr.contains(id) && !partition.torn.contains(id))
+    }
 }
 
 impl Decision<'_> {
@@ -76,22 +88,28 @@ impl Decision<'_> {
     pub fn elect_by_logs(&mut self, comparison: &Comparison, ends: &[LogEnd]) {
         let id = comparison.partition;
         let current = match comparison.kind {
-            Kind::Unclean => Comparison::needed(&self.image, &self.topic_defaults(), id),
+            Kind::Unclean | Kind::Witnessed => Comparison::needed(&self.image, &self.topic_defaults(), id),
             _ => Comparison::demanded(&self.image, id),
         };
         if current.as_ref() != Some(comparison) {
             return;
         }
+        let claimant = comparison.claimant(&self.image).filter(|_| comparison.kind != Kind::Crashed);
         // The last of equals wins, so going backwards favours the preferred replica.
-        let best = comparison.candidates.iter().zip(ends).rev().max_by_key(|(_, end)| **end);
-        let (Some((&(leader, _), _)), Some(topic)) = (best, self.image.topic(id.topic)) else { return };
-        if matches!(comparison.kind, Kind::Unclean | Kind::Demanded) {
+        let candidates = comparison.candidates.iter().map(|&(id, _)| id).zip(ends).rev();
+        let best = candidates.max_by_key(|&(id, end)| (*end, Some(id) == claimant));
+        let (Some((leader, _)), Some(topic)) = (best, self.image.topic(id.topic)) else { return };
+        let is_eligible = comparison.kind == Kind::Crashed || Some(leader) == claimant;
+        if !is_eligible && comparison.kind == Kind::Witnessed {
+            return;
+        }
+        if !is_eligible && comparison.kind != Kind::AllReplicas {
             let name = format!("{}-{}", topic.name, id.index);
             let line = format!("unclean election of node {leader} for {name}: acknowledged records may be lost");
             self.notices.push(Notice::Warning(line));
         }
         self.revise(id, |_, topic, partition| {
-            if comparison.kind != Kind::Crashed {
+            if !is_eligible {
                 // The others are about to cut their logs to this one.
                 partition.elr.clear();
             }
@@ -169,6 +187,7 @@ pub(crate) fn set_isr(topic: &Topic, partition: &mut Partition, isr: BrokerIds) 
     partition.elr =
         replicas.filter(|replica| stands_still && was_eligible(replica) && !isr.contains(replica)).collect();
     partition.unverified.retain(|replica| partition.elr.contains(replica));
+    partition.torn.retain(|replica| partition.elr.contains(replica));
     partition.leader = partition.leader.filter(|leader| isr.contains(leader));
     partition.isr = isr;
 }

@@ -91,7 +91,12 @@ impl Decision<'_> {
     }
 
     /// Checks replicas that an operator chose.
-    pub(crate) fn check_replicas(&self, index: i32, replicas: &[BrokerId], factor: usize) -> Result<BrokerIds, ApiError> {
+    pub(crate) fn check_replicas(
+        &self,
+        index: i32,
+        replicas: &[BrokerId],
+        factor: usize,
+    ) -> Result<BrokerIds, ApiError> {
         let problem = if replicas.is_empty() {
             "has no replicas".to_owned()
         } else if let Some(unknown) = replicas.iter().find(|&&replica| self.image.broker(replica).is_none()) {
@@ -130,6 +135,7 @@ impl Decision<'_> {
             replicas,
             elr: BrokerIds::new(),
             unverified: BrokerIds::new(),
+            torn: BrokerIds::new(),
             leader: active.first().copied(),
             leader_epoch: LeaderEpoch(0),
             epoch: PartitionEpoch(0),

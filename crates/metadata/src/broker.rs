@@ -93,8 +93,10 @@ pub enum LastStop {
     /// The process with this epoch synced everything.
     Clean(BrokerEpoch),
     /// Most likely only what was never synced is gone. But a copy of the disk that was taken while the node ran looks
-    /// the same, and so does damage to the journal's last round.
+    /// the same.
     Crash,
+    /// The journal's last round was damaged and dropped. Most likely it was never synced, but nothing proves that.
+    CrashWithTornRound,
     /// The directory is new or was wiped.
     DataLost,
 }

@@ -9,7 +9,8 @@ use serde::{Deserialize, Serialize};
 use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, ProducerId, TopicId};
 
 use crate::{
-    Broker, BrokerState, Change, ClusterId, ClusterVersion, Configs, DiskId, Founding, Partition, ProcessId, Record, Topic,
+    Broker, BrokerState, Change, ClusterId, ClusterVersion, Configs, DiskId, Founding, Partition, ProcessId, Record,
+    Topic,
 };
 
 /// Lower ids are left for logs imported from Kafka.

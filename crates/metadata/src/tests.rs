@@ -15,6 +15,7 @@ fn partition(epoch: usize) -> Partition {
         isr: BrokerIds::new(),
         elr: BrokerIds::new(),
         unverified: BrokerIds::new(),
+        torn: BrokerIds::new(),
         leader: None,
         leader_epoch: LeaderEpoch(0),
         epoch: PartitionEpoch(epoch as i32),

@@ -60,7 +60,8 @@ impl Topic {
     }
 
     pub(crate) fn set_settings(&mut self, settings: &TopicSettings) {
-        (self.overrides, self.min_insync, self.syncs) = (settings.overrides.clone(), settings.min_insync, settings.syncs);
+        (self.overrides, self.min_insync, self.syncs) =
+            (settings.overrides.clone(), settings.min_insync, settings.syncs);
         // For good: nothing tells when every replica has synced what it took before.
         self.ever_unsynced |= !self.syncs;
     }
@@ -82,6 +83,8 @@ pub struct Partition {
     pub elr: BrokerIds,
     /// The members of the ELR that have crashed since, and so are elected only after their logs have been compared.
     pub unverified: BrokerIds,
+    /// Those of them that also dropped a torn round. Only another member of the ELR can vouch for these.
+    pub torn: BrokerIds,
     pub leader: Option<BrokerId>,
     pub leader_epoch: LeaderEpoch,
     pub epoch: PartitionEpoch,

@@ -149,3 +149,20 @@ fn leadership_returns_to_a_preferred_replica_that_has_stayed_in_sync() {
     cluster.decide(|decision| decision.elect_preferred(&due));
     assert_eq!((cluster.roles(p), cluster.partition(p).leader_epoch), ((1, vec![1, 2], vec![]), LeaderEpoch(2)));
 }
+
+#[test]
+fn r10_with_the_other_eligible_replica_down_a_crashed_one_must_not_be_behind_the_third() {
+    for (stop, third, leader) in
+        [(LastStop::Crash, 9, 2), (LastStop::Crash, 10, 0), (LastStop::CrashWithTornRound, 5, 0)]
+    {
+        let (mut cluster, p) = Cluster::trio(&[]);
+        cluster.fence(&[1]);
+        cluster.fence(&[2, 3]);
+        cluster.restart(2, stop);
+        assert_eq!((cluster.partition(p).leader, cluster.comparisons()), (None, vec![]));
+        cluster.unfence(&[1]);
+        cluster.compare(&[(0, third), (0, 9)]);
+        assert_eq!(cluster.roles(p).0, leader);
+        assert!(cluster.partition(p).elr.contains(&BrokerId(3)));
+    }
+}

@@ -146,7 +146,8 @@ fn each_mistake_gets_its_own_error_and_the_rest_of_the_request_goes_through() {
         ];
         for (number, &(resource, edits, expected)) in (1..).zip(cases) {
             let fine = altering((2, "fine"), &[set("segment.ms", &number.to_string())]);
-            let request = IncrementalAlterConfigsRequest::default().with_resources(vec![altering(resource, edits), fine]);
+            let request =
+                IncrementalAlterConfigsRequest::default().with_resources(vec![altering(resource, edits), fine]);
             let responses = broker.call_at(number % 2, &request).await.unwrap().responses;
             assert_eq!(code(responses[0].error_code), Some(expected), "{resource:?} {edits:?}");
             assert!(responses[0].error_message.is_some());

@@ -32,7 +32,8 @@ fn describing(names: &[&str]) -> DescribeTopicPartitionsRequest {
 
 /// For these partitions of `orders`, or for all.
 async fn elect(node: &Node, election_type: i8, partitions: Option<&[i32]>) -> Vec<Option<ErrorCode>> {
-    let orders = |indexes: &[i32]| TopicPartitions::default().with_topic(topic_name("orders")).with_partitions(indexes.into());
+    let orders =
+        |indexes: &[i32]| TopicPartitions::default().with_topic(topic_name("orders")).with_partitions(indexes.into());
     let request = ElectLeadersRequest::default()
         .with_election_type(election_type)
         .with_topic_partitions(partitions.map(|indexes| vec![orders(indexes)]));

@@ -17,7 +17,8 @@ const PAGE: i32 = 2000;
 
 pub(super) async fn handle(cx: &Context, request: DescribeTopicPartitionsRequest) -> DescribeTopicPartitionsResponse {
     let named = BTreeSet::from_iter(request.topics.iter().map(|topic| topic.name.as_str()));
-    let (first, first_index) = request.cursor.as_ref().map_or(("", 0), |it| (it.topic_name.as_str(), it.partition_index));
+    let (first, first_index) =
+        request.cursor.as_ref().map_or(("", 0), |it| (it.topic_name.as_str(), it.partition_index));
     if first_index < 0 || (request.cursor.is_some() && !named.is_empty() && !named.contains(first)) {
         let refused = |name| entry(name).with_error_code(ErrorCode::InvalidRequest.code()).with_is_internal(false);
         let topics = request.topics.iter().map(|topic| refused(&topic.name));
@@ -30,7 +31,8 @@ pub(super) async fn handle(cx: &Context, request: DescribeTopicPartitionsRequest
 
     let mut response = DescribeTopicPartitionsResponse::default();
     let mut room = request.response_partition_limit.clamp(1, PAGE);
-    let cursor = |name: &str, index| Some(Cursor::default().with_topic_name(topic_name(name)).with_partition_index(index));
+    let cursor =
+        |name: &str, index| Some(Cursor::default().with_topic_name(topic_name(name)).with_partition_index(index));
     for name in names {
         if room == 0 {
             return response.with_next_cursor(cursor(name, 0));
@@ -46,7 +48,8 @@ pub(super) async fn handle(cx: &Context, request: DescribeTopicPartitionsRequest
         let count = topic.partitions.len() as i32;
         let start = if name == first { first_index.min(count) } else { 0 };
         let end = count.min(start + room);
-        let partitions = (start..end).map(|at| partition(&image, &topic.partitions[at as usize]).with_partition_index(at));
+        let partitions =
+            (start..end).map(|at| partition(&image, &topic.partitions[at as usize]).with_partition_index(at));
         response.topics.push(described.with_topic_id(topic.id.0).with_partitions(partitions.collect()));
         if end < count {
             return response.with_next_cursor(cursor(name, end));

@@ -27,7 +27,8 @@ pub(super) async fn handle(cx: &Context, request: ListConfigResourcesRequest) ->
             TOPIC => image.topics_from("").map(|topic| topic.name.clone()).collect(),
             _ => image.brokers().filter(|broker| !broker.is_fenced()).map(|broker| broker.id.to_string()).collect(),
         };
-        let resource = |name: String| ConfigResource::default().with_resource_type(kind).with_resource_name(name.into());
+        let resource =
+            |name: String| ConfigResource::default().with_resource_type(kind).with_resource_name(name.into());
         resources.extend(names.into_iter().map(resource));
     }
     response.with_config_resources(resources)
