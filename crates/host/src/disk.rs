@@ -21,6 +21,18 @@ pub trait Disk: Send + Sync + 'static {
     /// Removes a file, or a directory with all in it. Succeeds if there is none. Open files stay usable.
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_dir(&self, dir: &str) -> io::Result<()>;
+
+    /// Of the file system that holds the directory, if it has a size.
+    fn space(&self) -> io::Result<Option<Space>> {
+        Ok(None)
+    }
+}
+
+/// In bytes.
+#[derive(Clone, Copy, Debug)]
+pub struct Space {
+    pub total: u64,
+    pub available: u64,
 }
 
 pub trait File: Send + Sync + 'static {

@@ -17,7 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 pub use buffer::{BLOCK, Buffer, Slice};
-pub use disk::{Disk, File, FileRange, Format, checksum};
+pub use disk::{Disk, File, FileRange, Format, Space, checksum};
 pub use frames::{Budget, Frames};
 pub use futures_util::future::BoxFuture;
 pub use net::{Listen, Listener, PipeReader, PipeWriter, Reader, Stream, Writer};
@@ -64,6 +64,8 @@ pub enum Queue {
     Read,
     /// Computation too long for a network thread.
     Compute,
+    /// Compaction, which gives way to everything else.
+    Background,
 }
 
 /// A running task, which is cancelled when this is dropped.

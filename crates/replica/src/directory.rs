@@ -6,10 +6,10 @@ use std::sync::Arc;
 use sortie_config::TopicConfig;
 use sortie_metadata::{Image, Topic};
 use sortie_protocol::{ApiError, ErrorCode, PartitionId, StrBytes, TopicId};
-use sortie_storage::{LogConfig, Retention};
 
 use crate::Node;
-use crate::partition::{Partition, Policy, not_leader};
+use crate::partition::{Partition, not_leader};
+use crate::policy::Policy;
 
 #[derive(Default)]
 pub(crate) struct Directory {
@@ -28,6 +28,10 @@ pub struct LocalTopic {
 }
 
 impl LocalTopic {
+    pub fn partitions(&self) -> impl Iterator<Item = &Arc<Partition>> {
+        self.partitions.iter().flatten()
+    }
+
     pub fn partition(&self, index: i32) -> Result<&Arc<Partition>, ApiError> {
         match usize::try_from(index).ok().and_then(|index| self.partitions.get(index)) {
             Some(local) => local.as_ref().ok_or_else(not_leader),
@@ -38,12 +42,16 @@ impl LocalTopic {
 
 impl Directory {
     pub fn partitions(&self) -> impl Iterator<Item = &Arc<Partition>> {
-        self.by_id.values().flat_map(|topic| topic.partitions.iter().flatten())
+        self.by_id.values().flat_map(|topic| topic.partitions())
     }
 }
 
 /// Gives each changed partition its role, and then publishes the image.
 pub(crate) fn apply(node: &Arc<Node>, image: Arc<Image>) {
+    let stopped = node.stopped.lock();
+    if *stopped {
+        return;
+    }
     let changed = image.changed_since(&node.image());
     let mut topics: Vec<_> = changed.chunk_by(|a, b| a.topic == b.topic).collect();
     // Deletions first, since a new topic may have the name of one of them.
@@ -53,7 +61,7 @@ pub(crate) fn apply(node: &Arc<Node>, image: Arc<Image>) {
         let old = node.directory.read().by_id.get(&ids[0].topic).cloned();
         let mut partitions = old.as_ref().map_or(Vec::new(), |old| old.partitions.clone());
         let topic = image.topic(ids[0].topic).map(|topic| (topic, defaults.with_accepted(&topic.overrides)));
-        let policy = topic.as_ref().map(|(topic, config)| Arc::new(policy_of(topic, config)));
+        let policy = topic.as_ref().map(|(topic, config)| Arc::new(Policy::of(topic, config)));
         partitions.resize(partitions.len().max(topic.as_ref().map_or(0, |(topic, _)| topic.partitions.len())), None);
 
         let mut in_sync = Vec::new();
@@ -86,19 +94,4 @@ pub(crate) fn apply(node: &Arc<Node>, image: Arc<Image>) {
         }
     }
     node.image.send_replace(image);
-}
-
-fn policy_of(topic: &Topic, config: &TopicConfig) -> Policy {
-    let retention = Retention { ms: config.retention_ms, bytes: config.retention_bytes };
-    Policy {
-        log: LogConfig {
-            segment_bytes: config.segment_bytes,
-            segment_ms: config.segment_ms,
-            // Whether a topic syncs is the cluster's decision, even where this node's default differs.
-            flush_messages: if topic.syncs { 1 } else { config.flush_messages },
-            flush_ms: config.flush_ms,
-        },
-        retention: if config.cleanup.delete { retention } else { Retention::default() },
-        inherited_producers: topic.inherited_producers,
-    }
 }

@@ -6,6 +6,7 @@ mod inbox;
 mod isr;
 mod logs;
 mod partition;
+mod policy;
 mod session;
 mod upkeep;
 
@@ -18,6 +19,7 @@ use sortie_config::Settings;
 use sortie_host::{Host, Task};
 use sortie_metadata::Image;
 use sortie_protocol::{PartitionId, TopicId};
+use sortie_storage::CleanerOptions;
 use tokio::sync::watch;
 
 use crate::directory::Directory;
@@ -49,6 +51,8 @@ struct Node {
     proposals: isr::Proposals,
     /// Neither the controller nor any follower has been heard from for some seconds.
     cut_off: AtomicBool,
+    /// Held while roles change, since cancelling a task does not wait for it.
+    stopped: Mutex<bool>,
 }
 
 impl Replicas {
@@ -67,6 +71,7 @@ impl Replicas {
             sessions: session::Sessions::default(),
             proposals: isr::Proposals::default(),
             cut_off: AtomicBool::new(false),
+            stopped: Mutex::new(false),
         });
         let replicas = Self(Arc::new(Owner { node: node.clone(), tasks: Mutex::default() }));
         node.logs.drop_unassigned(&image, me.id).await;
@@ -78,7 +83,13 @@ impl Replicas {
                 directory::apply(&following, image);
             }
         };
+        let cleaner = CleanerOptions {
+            map_bytes: node.settings.cleaner_map_bytes,
+            backoff: node.settings.cleaner_backoff,
+            bytes_per_second: node.settings.cleaner_bytes_per_second,
+        };
         *replicas.0.tasks.lock() = vec![
+            host.spawn(node.logs.storage.clean(cleaner)),
             host.spawn(follow_metadata),
             host.spawn(session::accept(node.clone())),
             host.spawn(isr::run(node.clone())),
@@ -103,6 +114,11 @@ impl Replicas {
     /// Any topic of the cluster, whether or not this node has replicas of it.
     pub fn topic(&self, id: TopicId) -> Option<Arc<LocalTopic>> {
         self.0.node.directory.read().by_id.get(&id).cloned()
+    }
+
+    /// In order of name.
+    pub fn topics(&self) -> Vec<Arc<LocalTopic>> {
+        self.0.node.directory.read().by_name.values().cloned().collect()
     }
 
     pub fn topic_named(&self, name: &str) -> Option<Arc<LocalTopic>> {
@@ -132,6 +148,7 @@ impl Replicas {
 impl Owner {
     fn stop(&self) {
         self.tasks.lock().clear();
+        *self.node.stopped.lock() = true;
         // This also lets go of the partitions, which hold the node.
         let directory = std::mem::take(&mut *self.node.directory.write());
         directory.partitions().for_each(|partition| partition.close());

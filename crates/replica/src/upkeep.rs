@@ -34,7 +34,7 @@ pub(crate) async fn run(node: Arc<Node>) {
         if expiring {
             expired_at = now;
         }
-        let idle_since = Timestamp(host.wall_ms() - settings.producer_id_expiration.as_millis() as i64);
+        let wall = Timestamp(host.wall_ms());
 
         let partitions: Vec<_> = node.directory.read().partitions().cloned().collect();
         for stride in partitions.chunks(STRIDE) {
@@ -44,7 +44,7 @@ pub(crate) async fn run(node: Arc<Node>) {
                     partition.wake_all();
                 }
                 if expiring {
-                    partition.expire(idle_since);
+                    partition.expire(now, wall);
                 }
             }
             tokio::task::yield_now().await;

@@ -1,5 +1,6 @@
 //! One leader epoch of one partition, as its leader sees it.
 
+use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionEpoch};
 
@@ -12,6 +13,13 @@ pub struct Assignment<'a> {
     pub min_insync: usize,
 }
 
+/// What a replica has durably removed from its log.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cleaned {
+    pub start: Offset,
+    pub compacted_to: Offset,
+}
+
 pub struct Leader {
     me: BrokerId,
     epoch: LeaderEpoch,
@@ -20,6 +28,7 @@ pub struct Leader {
     high_watermark: Offset,
     /// What the leader's own disk has.
     stored: Offset,
+    cleaned: Cleaned,
     partition_epoch: PartitionEpoch,
     min_insync: usize,
     followers: SmallVec<[Follower; 2]>,
@@ -32,6 +41,8 @@ struct Follower {
     in_isr: bool,
     /// What it has durably, while it follows at this epoch.
     stored: Option<Offset>,
+    /// As it last said in this epoch.
+    cleaned: Cleaned,
     /// The end of the log at an earlier review, and how many reviews ago that was.
     target: (Offset, u32),
     /// How many reviews ago the log ended at an offset that the follower has since reached.
@@ -60,6 +71,7 @@ impl Leader {
             epoch_start: end,
             high_watermark,
             stored: Offset(0),
+            cleaned: Cleaned::default(),
             partition_epoch: assignment.epoch,
             min_insync: assignment.min_insync,
             followers: SmallVec::new(),
@@ -76,9 +88,12 @@ impl Leader {
         let me = self.me;
         for &id in replicas.iter().filter(|&&id| id != me) {
             let in_isr = isr.contains(&id);
-            let fresh = Follower { id, in_isr, stored: None, target: (self.epoch_start, 0), lag: 0, stalled: false };
+            let (stored, cleaned, lag, stalled) = Default::default();
+            let fresh = Follower { id, in_isr, stored, cleaned, target: (self.epoch_start, 0), lag, stalled };
             match self.follower(id) {
-                Some(known) if in_isr && !known.in_isr => *known = Follower { stored: known.stored, ..fresh },
+                Some(known) if in_isr && !known.in_isr => {
+                    *known = Follower { stored: known.stored, cleaned: known.cleaned, ..fresh }
+                }
                 Some(known) => known.in_isr = in_isr,
                 None => self.followers.push(fresh),
             }
@@ -138,6 +153,23 @@ impl Leader {
         }
     }
 
+    /// Of any replica, the leader included. True if that is news.
+    pub fn note_cleaned(&mut self, id: BrokerId, cleaned: Cleaned) -> bool {
+        let known = if id == self.me { Some(&mut self.cleaned) } else { self.follower(id).map(|it| &mut it.cleaned) };
+        known.is_some_and(|known| std::mem::replace(known, cleaned) != cleaned)
+    }
+
+    /// No replica that can be elected starts before this (K1). `None` below the minimum, when others can be too.
+    pub fn low_watermark(&self) -> Option<Offset> {
+        let starts = self.electable().map(|follower| follower.cleaned.start);
+        self.has_min_insync().then(|| starts.fold(self.cleaned.start, Ord::min))
+    }
+
+    /// Every replica has compacted this far, in sync or not (K3).
+    pub fn compacted_everywhere(&self) -> Offset {
+        self.followers.iter().map(|follower| follower.cleaned.compacted_to).fold(self.cleaned.compacted_to, Ord::min)
+    }
+
     fn follower(&mut self, id: BrokerId) -> Option<&mut Follower> {
         self.followers.iter_mut().find(|follower| follower.id == id)
     }
@@ -151,12 +183,16 @@ impl Leader {
         }
     }
 
-    /// Proposes to add a follower that holds all that any leader can have committed (R9). `eligible` gives the epoch of
-    /// its process if that may join. True if there is a new proposal.
+    /// Proposes to add a follower that holds all that any leader can have committed (R9), and nothing that was deleted
+    /// (K1). `eligible` gives the epoch of its process if that may join. True if there is a new proposal.
     pub fn propose_addition(&mut self, eligible: impl Fn(BrokerId) -> Option<BrokerEpoch>) -> bool {
         let needed = Some(self.high_watermark.max(self.epoch_start));
-        let mut ready =
-            self.followers.iter().filter(|follower| !follower.in_isr && !follower.stalled && follower.stored >= needed);
+        let mut ready = self.followers.iter().filter(|follower| {
+            !follower.in_isr
+                && !follower.stalled
+                && follower.stored >= needed
+                && follower.cleaned.start >= self.cleaned.start
+        });
         if self.proposal.is_some() {
             return false;
         }

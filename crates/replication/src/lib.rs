@@ -8,4 +8,4 @@ mod leader;
 mod tests;
 
 pub use divergence::{Verdict, compare};
-pub use leader::{Assignment, Leader, Proposal};
+pub use leader::{Assignment, Cleaned, Leader, Proposal};

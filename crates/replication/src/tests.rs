@@ -1,6 +1,6 @@
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionEpoch};
 
-use crate::{Assignment, Leader, Verdict, compare};
+use crate::{Assignment, Cleaned, Leader, Verdict, compare};
 
 const A: BrokerId = BrokerId(1);
 const B: BrokerId = BrokerId(2);
@@ -97,6 +97,19 @@ fn r11_the_high_watermark_stands_still_below_the_minimum_even_with_an_addition_p
     assert_eq!(stored(&mut leader, [20, 20, -1]), 5);
     leader.assign(assignment(2, &[A, B]));
     assert_eq!(leader.high_watermark(), Offset(20));
+}
+
+#[test]
+fn k1_k3_deletion_waits_for_the_isr_and_tombstones_for_every_replica() {
+    let mut leader = leader(&[A, B]);
+    stored(&mut leader, [10, 10, 10]);
+    for (id, at) in [(A, 8), (B, 6), (C, 3)] {
+        assert!(leader.note_cleaned(id, Cleaned { start: Offset(at), compacted_to: Offset(at + 1) }));
+    }
+    assert_eq!((leader.low_watermark(), leader.compacted_everywhere()), (Some(Offset(6)), Offset(4)));
+    assert!(!leader.propose_addition(anyone), "C still has deleted records");
+    leader.assign(assignment(2, &[A]));
+    assert_eq!(leader.low_watermark(), None);
 }
 
 #[test]

@@ -158,7 +158,7 @@ impl Platform for Simulated {
             let _turn = match queue {
                 Queue::Journal => Some(process.turns[0].lock().await),
                 Queue::Metadata => Some(process.turns[1].lock().await),
-                Queue::Write | Queue::Read | Queue::Compute => None,
+                Queue::Write | Queue::Read | Queue::Compute | Queue::Background => None,
             };
             tokio::time::sleep(delay).await;
             _ = process.machine.0.stalled.subscribe().wait_for(|stalled| !stalled.contains(&queue)).await;

@@ -7,10 +7,10 @@ use sortie_host::{BLOCK, Disk, Queue};
 
 use crate::layout::{LOGS, SegmentName, UNEXPLAINED};
 use crate::log::{Log, LogGuard, State};
-use crate::segment::Slices;
+use crate::segment::{Slices, Tail};
 
 /// A tail with this much unwritten makes a write large enough for the disk's full speed.
-const WORTH_WRITING: u64 = 1 << 20;
+pub(crate) const WORTH_WRITING: u64 = 1 << 20;
 
 /// What to do with the tail of a log's last segment. Earlier segments are always written whole and synced.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -41,34 +41,39 @@ impl State {
         let writes = self.tails.iter().filter_map(|tail| {
             let segment = self.contents.segment(tail.generation).expect("a tail goes with its segment");
             let flush = if self.is_active(tail.generation) { flush } else { Flush::Everything };
-            let end = match flush {
-                Flush::SyncOnly => tail.written,
-                Flush::Blocks | Flush::SyncedBlocks => tail.written.max(tail.size - tail.size % BLOCK as u64),
-                Flush::Everything => tail.size,
-            };
-            // Part of a block goes through the page cache, and only a sync on the same open file is sure to report
-            // that its write failed.
-            let sync = flush != Flush::Blocks || !tail.written.is_multiple_of(BLOCK as u64);
-            (end > if flush == Flush::Blocks { tail.written } else { tail.synced }).then(|| Write {
-                name: self.contents.name_of(segment),
-                position: tail.written,
-                bytes: tail.slices(tail.written..end),
-                end,
-                sync,
-                new: tail.synced == 0,
-                trim: flush == Flush::Everything && !segment.cut,
-            })
+            Write::plan(self.contents.name_of(segment), tail, flush, !segment.cut)
         });
         writes.collect()
     }
 }
 
 impl Write {
+    /// `may_trim` if no manifest can refer to bytes past the tail's end.
+    pub fn plan(name: SegmentName, tail: &Tail, flush: Flush, may_trim: bool) -> Option<Self> {
+        let end = match flush {
+            Flush::SyncOnly => tail.written,
+            Flush::Blocks | Flush::SyncedBlocks => tail.written.max(tail.size - tail.size % BLOCK as u64),
+            Flush::Everything => tail.size,
+        };
+        // Part of a block goes through the page cache, and only a sync on the same open file is sure to report
+        // that its write failed.
+        let sync = flush != Flush::Blocks || !tail.written.is_multiple_of(BLOCK as u64);
+        (end > if flush == Flush::Blocks { tail.written } else { tail.synced }).then(|| Write {
+            name,
+            position: tail.written,
+            bytes: tail.slices(tail.written..end),
+            end,
+            sync,
+            new: tail.synced == 0,
+            trim: flush == Flush::Everything && may_trim,
+        })
+    }
+
     pub fn generation(&self) -> u64 {
         self.name.generation
     }
 
-    fn run(&self, disk: &dyn Disk) -> io::Result<()> {
+    pub fn run(&self, disk: &dyn Disk) -> io::Result<()> {
         let (dir, path) = (self.name.log.dir(), self.name.data());
         let file = if self.position == 0 {
             disk.create_dir(&dir)?;
@@ -121,6 +126,8 @@ impl Log {
     /// Like [`Log::remove`], but keeps the records in a directory that only an operator deletes, and returns its path.
     pub async fn set_aside(self: &Arc<Self>) -> String {
         self.flush(Flush::Everything).await;
+        // Now the manifest carries none of its bytes, so a crash after the move leaves nothing to write there.
+        self.shared.checkpoints.next().await;
         let from = self.lock().state.contents.name().dir();
         let to = format!("{}.{:x}", from.replacen(LOGS, UNEXPLAINED, 1), self.shared.host.random());
         let target = to.clone();
@@ -152,7 +159,7 @@ pub(crate) fn bypass(log: &Arc<Log>) {
 /// Starts writing if the log has a large tail or a finished segment.
 pub(crate) fn if_due(mut guard: LogGuard<'_>) {
     let state = &mut *guard.state;
-    let due = |tail: &crate::segment::Tail| {
+    let due = |tail: &Tail| {
         tail.size - tail.written >= WORTH_WRITING || (tail.synced < tail.size && !state.is_active(tail.generation))
     };
     if state.flushing || !state.tails.iter().any(due) {

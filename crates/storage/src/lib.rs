@@ -5,6 +5,7 @@
 //! nothing of clusters. `docs/disk-format.md` describes the files.
 
 mod checkpoint;
+mod cleaner;
 mod flush;
 pub mod inspect;
 mod journal;
@@ -25,8 +26,11 @@ use parking_lot::Mutex;
 use sortie_host::{Host, Task};
 use sortie_protocol::{BrokerEpoch, PartitionId};
 
+pub use crate::cleaner::{CleanerOptions, Compaction, Goal};
+pub use crate::journal::Stored;
 pub use crate::log::{
-    Cut, Log, LogConfig, LogGuard, Mark, Observer, Producers, Read, Records, Retention, SequenceError, Written,
+    Cut, Log, LogConfig, LogGuard, Mark, Observer, ProducerSummary, Producers, Read, Records, Retention, SequenceError,
+    Written,
 };
 pub use crate::manifest::LastStop;
 
@@ -110,6 +114,11 @@ impl Storage {
         Log::new(&self.shared, partition)
     }
 
+    /// Compacts the logs whose settings ask for it, for as long as it is polled.
+    pub fn clean(&self, options: CleanerOptions) -> impl Future<Output = ()> + use<> {
+        cleaner::run(self.shared.clone(), options)
+    }
+
     /// Waits until the tails have room. Call it before appending.
     pub async fn room(&self) {
         self.shared.memory.room().await;
@@ -124,7 +133,7 @@ impl Storage {
     /// made after this call are never stored.
     pub async fn close(&self, epoch: Option<BrokerEpoch>) {
         self.shared.journal.stop().await;
-        let stop = epoch.map_or(self.last_stop(), LastStop::Clean);
+        let stop = epoch.map_or(LastStop::Crash, LastStop::Clean);
         self.shared.or_halt(checkpoint::take(&self.shared, Some(stop)).await).await;
         self.tasks.lock().clear();
     }

@@ -11,7 +11,7 @@ use sortie_host::{BLOCK, Disk, Host, Queue};
 use crate::checkpoint::Checkpoints;
 use crate::journal::{Body, End, Entry, Journal, Outbox, Ring};
 use crate::layout::{JOURNAL, LOGS, MANIFEST, number_in};
-use crate::log::{Change, Contents, Log};
+use crate::log::{Change, Contents, Log, Segment};
 use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take};
 use crate::memory::Memory;
 use crate::segment::Tail;
@@ -77,7 +77,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
     let newest: BTreeMap<_, _> = logs.iter().map(|(&number, log)| (log.partition(), number)).collect();
     logs.retain(|number, log| {
         let mut guard = log.lock();
-        guard.state.outbox = Outbox::new(guard.end());
+        guard.state.outbox = Outbox::new(&guard.state.contents);
         let keep = newest[&log.partition()] == *number;
         if !keep {
             guard.discard();
@@ -129,7 +129,9 @@ fn replay(shared: &Arc<Shared>, head: &Head, logs: &mut BTreeMap<u64, Arc<Log>>,
                 );
                 shared.next_number.fetch_max(entry.log + 1, Relaxed);
             }
-            Body::Change(Change::Roll { generation }) => _ = shared.next_number.fetch_max(generation + 1, Relaxed),
+            Body::Change(Change::Roll { generation } | Change::Replace(Segment { generation, .. })) => {
+                shared.next_number.fetch_max(generation + 1, Relaxed);
+            }
             _ => {}
         }
         // An unknown log was removed before the manifest was written.

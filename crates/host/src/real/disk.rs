@@ -9,7 +9,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use crate::{Disk, File};
+use crate::{Disk, File, Space};
 
 pub struct RealDisk {
     root: PathBuf,
@@ -94,6 +94,11 @@ impl Disk for RealDisk {
 
     fn sync_dir(&self, dir: &str) -> io::Result<()> {
         self.at(dir, |dir| fs::File::open(dir)?.sync_all())
+    }
+
+    fn space(&self) -> io::Result<Option<Space>> {
+        let blocks = self.at("", |root| Ok(rustix::fs::statvfs(root)?))?;
+        Ok(Some(Space { total: blocks.f_blocks * blocks.f_frsize, available: blocks.f_bavail * blocks.f_frsize }))
     }
 }
 

@@ -21,7 +21,7 @@ pub(crate) struct Machine {
     tasks: Handle,
     disk: Arc<dyn Disk>,
     /// By `Queue`.
-    pools: Arc<[Threads; 5]>,
+    pools: Arc<[Threads; 6]>,
     /// Keeps a dedicated thread alive.
     _threads: Option<Arc<Threads>>,
 }
@@ -37,6 +37,15 @@ impl Threads {
     /// Threads start when there is work for them and end when they have been idle for a while.
     fn pool(name: &str, most: usize) -> Self {
         Self::new(Builder::new_current_thread().max_blocking_threads(most), name)
+    }
+
+    /// One thread that gets about a tenth of a core that another wants. Only Linux has priorities for each thread.
+    fn background() -> Self {
+        let give_way = || {
+            #[cfg(target_os = "linux")]
+            let _ = rustix::process::nice(10);
+        };
+        Self::new(Builder::new_current_thread().max_blocking_threads(1).on_thread_start(give_way), "background")
     }
 
     fn handle(&self) -> &Handle {
@@ -55,11 +64,18 @@ impl Drop for Threads {
 impl Machine {
     pub(crate) fn new(data_dir: PathBuf) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
-        let pools = [("journal", 1), ("metadata", 1), ("write", 8), ("read", 8), ("compute", cores)];
+        let pool = Threads::pool;
         Self {
             tasks: Handle::current(),
             disk: Arc::new(RealDisk::new(data_dir)),
-            pools: Arc::new(pools.map(|(name, most)| Threads::pool(name, most))),
+            pools: Arc::new([
+                pool("journal", 1),
+                pool("metadata", 1),
+                pool("write", 8),
+                pool("read", 8),
+                pool("compute", cores),
+                Threads::background(),
+            ]),
             _threads: None,
         }
     }

@@ -13,7 +13,7 @@ pub use crate::compression::{Codec, Compression};
 pub use builder::Builder;
 pub use check::{Rejection, Rules, check, check_within};
 pub use header::{HEADER_LEN, Header, Producer, crc_matches, split};
-pub use records::{Headers, Record, RecordHeader, for_each_record};
+pub use records::{Headers, Record, RecordHeader, for_each_record, retain};
 
 /// One valid batch, ready to append. Its base offset and leader epoch, which the CRC leaves out, are yet to be set.
 #[derive(Clone, Debug)]

@@ -2,7 +2,8 @@
 
 use std::ops::ControlFlow;
 
-use super::{BatchError, HEADER_LEN, Header};
+use super::builder::compress;
+use super::{BatchError, Checked, Codec, HEADER_LEN, Header};
 use crate::compression::{MAX_DECOMPRESSED, decompressed};
 use crate::{Offset, Timestamp};
 
@@ -42,6 +43,34 @@ pub fn for_each_record(batch: &[u8], mut visit: impl FnMut(Record<'_>) -> Contro
         }
         visit(record)
     })
+}
+
+/// The batch at the front of `batch` with only the records that `keep` accepts, or `None` if that is all of them. It
+/// has the same range of offsets, producer and sequence numbers, and the same codec unless it is empty.
+pub fn retain(batch: &[u8], mut keep: impl FnMut(&Record<'_>) -> bool) -> Result<Option<Checked>, BatchError> {
+    let mut header = Header::parse(batch)?;
+    let body = batch.get(HEADER_LEN..header.size).ok_or(BatchError::Truncated)?;
+    let body = decompressed(header.codec, body, MAX_DECOMPRESSED)?;
+    let (mut rest, mut kept) = (Reader(&body), None::<Vec<u8>>);
+    let (mut count, mut largest) = (0, Timestamp(-1));
+    for index in 0..header.record_count {
+        let start = body.len() - rest.0.len();
+        let record = rest.record(&header).ok_or(BatchError::Record(index))?;
+        if !keep(&record) {
+            kept.get_or_insert_with(|| body[..start].to_vec());
+            continue;
+        }
+        (count, largest) = (count + 1, largest.max(record.timestamp));
+        if let Some(kept) = &mut kept {
+            kept.extend_from_slice(&body[start..body.len() - rest.0.len()]);
+        }
+    }
+    header.record_count = count;
+    if count == 0 || !header.has_log_append_time() {
+        header.max_timestamp = largest;
+    }
+    let codec = if count == 0 { Codec::None } else { header.codec };
+    Ok(kept.map(|kept| compress(header, &kept, codec.into())))
 }
 
 /// Shows `visit` each record of an uncompressed `body`, with its index and the timestamp that its producer gave it.

@@ -4,12 +4,12 @@ use std::io;
 use std::sync::Arc;
 
 use sortie_protocol::batch::Header;
-use sortie_protocol::{BrokerId, LeaderEpoch, Offset};
-use sortie_storage::{LogGuard, Mark, Producers};
+use sortie_protocol::{BrokerId, LeaderEpoch, Offset, Timestamp};
+use sortie_storage::{LogGuard, Producers, Stored};
 
-use super::{Partition, Role};
+use super::{Partition, Role, cleaned};
 use crate::inbox::Inbox;
-use crate::session::Position;
+use crate::session::{Cleaning, Piece, Position};
 
 impl Partition {
     /// If this replica should follow `leader`, has the slot put in `inbox` whenever it has stored more.
@@ -19,7 +19,8 @@ impl Partition {
         (*wanted == leader).then(|| {
             *session = Some((inbox.clone(), slot));
             let log = self.log.lock();
-            Position { epoch: state.epoch, end: log.end(), last_epoch: log.last_epoch(), stored: log.stored() }
+            let (stored, cleaned) = (log.stored().end, cleaned(log.stored()));
+            Position { epoch: state.epoch, end: log.end(), last_epoch: log.last_epoch(), stored, cleaned }
         })
     }
 
@@ -28,21 +29,22 @@ impl Partition {
         (state.epoch == epoch && matches!(state.role, Role::Follower { .. })).then(|| act(&mut self.log.lock()))
     }
 
-    pub(crate) fn stored_in(&self, epoch: LeaderEpoch) -> Option<Offset> {
+    pub(crate) fn stored_in(&self, epoch: LeaderEpoch) -> Option<Stored> {
         self.following(epoch, |log| log.stored())
     }
 
-    /// False if the batches do not continue this log. The offsets are the leader's.
-    pub(crate) fn replicate(
-        &self,
-        epoch: LeaderEpoch,
-        from: Offset,
-        batches: &[(Header, &[u8])],
-        marks: &[Mark],
-        bounds: [Offset; 2],
-    ) -> bool {
-        let [start, high_watermark] = bounds;
+    /// False if the batches do not continue this log.
+    pub(crate) fn replicate(&self, epoch: LeaderEpoch, piece: &Piece, batches: &[(Header, &[u8])]) -> bool {
+        let Piece { mut from, high_watermark, start, ref marks, cleaning } = *piece;
         let applied = self.following(epoch, |log| {
+            // Records can be deleted up to the middle of a batch. A log that begins there needs the whole of it.
+            if let Some((first, _)) = batches.first()
+                && first.base_offset < from
+                && [log.start(), log.end()] == [from; 2]
+            {
+                from = first.base_offset;
+                begin_at(log, from, log.time_at(log.start()), log.producers_at(from));
+            }
             let ascending = batches.iter().try_fold((from, log.last_epoch()), |(end, last_epoch), (header, _)| {
                 let fits = header.base_offset >= end
                     && Some(header.leader_epoch) >= last_epoch
@@ -61,6 +63,10 @@ impl Partition {
             }
             log.raise_high_watermark(high_watermark);
             log.trim(start);
+            if let Some(Cleaning { goal, forgotten }) = cleaning {
+                log.set_goal(goal);
+                forgotten.into_iter().for_each(|id| log.forget_producers(id));
+            }
             true
         });
         applied.unwrap_or(true)
@@ -79,7 +85,12 @@ impl Partition {
         Ok(())
     }
 
-    pub(crate) fn restart(&self, epoch: LeaderEpoch, start: Offset, producers: Producers) {
-        self.following(epoch, |log| log.reset(start, producers));
+    pub(crate) fn restart(&self, epoch: LeaderEpoch, start: Offset, time: Option<Timestamp>, producers: Producers) {
+        self.following(epoch, |log| begin_at(log, start, time, producers));
     }
+}
+
+fn begin_at(log: &mut LogGuard, start: Offset, time: Option<Timestamp>, producers: Producers) {
+    log.reset(start, producers);
+    time.into_iter().for_each(|time| log.mark(time));
 }

@@ -7,11 +7,11 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use smallvec::SmallVec;
 use sortie_protocol::{ApiError, LeaderEpoch, Offset};
-use sortie_replication::{Proposal, Verdict, compare};
+use sortie_replication::{Cleaned, Proposal, Verdict, compare};
 use sortie_storage::{LogGuard, Mark, Read, Records};
 
 use super::{Leading, Partition, Role, State, not_leader};
-use crate::session::{Link, Position, ToFollower};
+use crate::session::{Cleaning, Link, Piece, Position, ToFollower};
 
 /// The most that is sent of one partition before the next has its turn.
 const PIECE_BYTES: usize = 1 << 20;
@@ -26,6 +26,7 @@ pub(crate) struct Subscription {
     pub next: Offset,
     /// The high watermark and start that it was last sent.
     pub told: (Offset, Offset),
+    pub told_cleaning: Cleaning,
 }
 
 /// What there is to send.
@@ -75,7 +76,7 @@ impl Partition {
             let leading = Self::leading_in(state, position.epoch)
                 .filter(|leading| leading.decisions.has_follower(link.follower))
                 .ok_or(None)?;
-            let log = self.log.lock();
+            let mut log = self.log.lock();
             match compare(position.end, position.last_epoch, log.start(), |epoch| log.end_of_epoch(epoch)) {
                 Verdict::Prefix => {}
                 Verdict::Diverged { epoch, end } => return Err(Some(ToFollower::Diverged { slot, epoch, end })),
@@ -83,14 +84,28 @@ impl Partition {
             }
             leading.links.retain(|known| known.follower != link.follower);
             leading.links.push(link.clone());
+            // Under the same lock, so that what an earlier process had stored is never taken for this one's (R10).
+            leading.decisions.follower_stored(link.follower, None);
+            if leading.decisions.note_cleaned(link.follower, position.cleaned) {
+                leading.publish_cleaning(&mut log);
+            }
         }
         self.follower_stored(link, position.epoch, Some(position.stored));
-        Ok(Subscription { slot, epoch: position.epoch, next: position.end, told: Default::default() })
+        let (told, told_cleaning) = Default::default();
+        Ok(Subscription { slot, epoch: position.epoch, next: position.end, told, told_cleaning })
+    }
+
+    pub(crate) fn follower_cleaned(self: &Arc<Self>, link: &Arc<Link>, epoch: LeaderEpoch, cleaned: Cleaned) {
+        let state = &mut *self.state.lock();
+        let Some(leading) = Self::leading_in(state, epoch).filter(|leading| leading.is_linked(link)) else { return };
+        leading.decisions.note_cleaned(link.follower, cleaned);
+        leading.publish_cleaning(&mut self.log.lock());
+        self.consider_addition(leading);
     }
 
     /// `None` ends the subscription.
     pub(crate) fn follower_stored(self: &Arc<Self>, link: &Arc<Link>, epoch: LeaderEpoch, stored: Option<Offset>) {
-        let State { policy, role: Role::Leader(leading), epoch: current } = &mut *self.state.lock() else { return };
+        let State { policy, role: Role::Leader(leading), epoch: current, .. } = &mut *self.state.lock() else { return };
         if *current != epoch || !leading.is_linked(link) {
             return;
         }
@@ -153,7 +168,7 @@ impl Partition {
 
     /// `from_disk` holds the records that the last `Feed::OnDisk` asked for.
     pub(crate) fn feed(&self, link: &Link, subscription: &mut Subscription, from_disk: Option<Records>) -> Feed {
-        let Subscription { slot, epoch, next: from, told } = *subscription;
+        let Subscription { slot, epoch, next: from, told, told_cleaning } = *subscription;
         let state = &mut *self.state.lock();
         let Some(leading) = Self::leading_in(state, epoch) else { return Feed::End(None) };
         let log = self.log.lock();
@@ -168,11 +183,14 @@ impl Partition {
         }
         let (high_watermark, start) = (log.high_watermark(), log.start());
         (subscription.next, subscription.told) = (records.next, (high_watermark, start));
-        if records.size == 0 && told == subscription.told {
+        subscription.told_cleaning = Cleaning { goal: log.goal(), forgotten: log.producers().forgotten() };
+        let cleaning = Some(subscription.told_cleaning).filter(|&cleaning| cleaning != told_cleaning);
+        if records.size == 0 && told == subscription.told && cleaning.is_none() {
             return Feed::Nothing;
         }
         let marks: SmallVec<[Mark; 1]> = log.marks_between(from, records.next).into();
-        let message = ToFollower::Records { slot, from, high_watermark, start, marks, size: records.size };
+        let piece = Piece { from, high_watermark, start, marks, cleaning };
+        let message = ToFollower::Records { slot, piece, size: records.size };
         Feed::Records { message, records, watching }
     }
 
@@ -214,5 +232,6 @@ impl Partition {
 }
 
 fn restart(slot: u64, log: &LogGuard) -> ToFollower {
-    ToFollower::Restart { slot, start: log.start(), producers: Box::new(log.producers_at_start()) }
+    let start = log.start();
+    ToFollower::Restart { slot, start, time: log.time_at(start), producers: Box::new(log.producers_at(start)) }
 }

@@ -2,6 +2,7 @@
 //!
 //! Its lock comes before its log's. Nothing waits or makes a system call while holding either.
 
+mod clean;
 mod follow;
 mod lead;
 mod read;
@@ -11,16 +12,18 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
-use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, Offset, PartitionId};
 use sortie_replication::{Assignment, Leader};
-use sortie_storage::{Log, LogConfig, LogGuard, Observer, Retention};
+use sortie_storage::{Log, LogGuard, Observer, ProducerSummary};
 
+pub(crate) use self::clean::cleaned;
 pub(crate) use self::lead::{Feed, Subscription};
 pub use self::read::{Bounds, Fetch, Fetched};
 use self::write::Writers;
 pub use self::write::{Acks, Appended, Commit};
 use crate::Node;
 use crate::inbox::{Inbox, Watchers};
+use crate::policy::Policy;
 use crate::session::Link;
 
 pub struct Partition {
@@ -30,18 +33,12 @@ pub struct Partition {
     state: Mutex<State>,
 }
 
-/// What a topic's settings mean for one of its partitions.
-pub(crate) struct Policy {
-    pub log: LogConfig,
-    pub retention: Retention,
-    pub inherited_producers: ProducerId,
-}
-
 struct State {
     policy: Arc<Policy>,
     /// Of the latest metadata, whoever leads.
     epoch: LeaderEpoch,
     role: Role,
+    sample: clean::Sample,
 }
 
 enum Role {
@@ -64,6 +61,8 @@ struct Leading {
     readers: Watchers,
     /// Followers' sessions, which wait for the end of the log.
     senders: Watchers,
+    /// Those who wait for the replicas to store a new start.
+    deleters: Watchers,
     /// The high watermark and start that the followers were last prompted to hear of.
     announced: (Offset, Offset),
     /// How many committed segments the log had when retention last looked.
@@ -79,13 +78,23 @@ impl Partition {
         Arc::new_cyclic(|partition: &Weak<Self>| {
             let log = node.logs.open(id);
             log.observe(partition.clone());
-            let state = State { policy: policy.clone(), epoch: LeaderEpoch(-1), role: Role::Idle };
+            let sample = (node.host.now(), log.lock().end());
+            let state = State { policy: policy.clone(), epoch: LeaderEpoch(-1), role: Role::Idle, sample };
             Self { id, node: node.clone(), log, state: Mutex::new(state) }
         })
     }
 
     pub fn id(&self) -> PartitionId {
         self.id
+    }
+
+    /// Of its segments, in bytes.
+    pub fn size(&self) -> u64 {
+        self.log.lock().size()
+    }
+
+    pub fn producers(&self) -> Vec<ProducerSummary> {
+        self.log.lock().producers().summaries().collect()
     }
 
     pub(crate) fn assign(
@@ -114,9 +123,9 @@ impl Partition {
         }
         if let Role::Leader(leading) = &mut state.role {
             leading.decisions.assign(assignment);
-            leading.decisions.leader_stored(log.stored());
             leading.links.retain(|link| leading.decisions.has_follower(link.follower));
-            self.publish(leading, &state.policy, &mut log);
+            self.note_stored(leading, &state.policy, &mut log);
+            leading.publish_cleaning(&mut log);
             leading.writers.wake_all();
             self.consider_addition(leading);
         }
@@ -140,6 +149,14 @@ impl Partition {
         }
     }
 
+    fn note_stored(&self, leading: &mut Leading, policy: &Policy, log: &mut LogGuard) {
+        leading.decisions.leader_stored(log.stored().end);
+        if leading.decisions.note_cleaned(self.node.me.id, cleaned(log.stored())) {
+            leading.publish_cleaning(log);
+        }
+        self.publish(leading, policy, log);
+    }
+
     /// Makes a move of the high watermark known, to the log and to all who wait for it.
     fn publish(&self, leading: &mut Leading, policy: &Policy, log: &mut LogGuard) {
         let high_watermark = leading.decisions.high_watermark();
@@ -150,29 +167,7 @@ impl Partition {
             }
             leading.readers.fire();
         }
-        leading.writers.wake_up_to(high_watermark, log.stored());
-    }
-
-    fn retain(&self, leading: &mut Leading, policy: &Policy, log: &mut LogGuard) {
-        let start = log.start();
-        log.retain(policy.retention, Timestamp(self.node.host.wall_ms()));
-        leading.segments = log.committed_segments();
-        if log.start() > start {
-            leading.readers.fire();
-            leading.senders.fire();
-        }
-    }
-
-    /// Deletes what has been kept long enough. Only a leader moves the start of the log; its followers go along.
-    pub(crate) fn expire(&self, producers_idle_since: Timestamp) {
-        let State { policy, role, .. } = &mut *self.state.lock();
-        let mut log = self.log.lock();
-        if let Role::Leader(leading) = role {
-            self.retain(leading, policy, &mut log);
-        }
-        if !matches!(role, Role::Idle) {
-            log.expire_producers(producers_idle_since);
-        }
+        leading.writers.wake_up_to(high_watermark, log.stored().end);
     }
 
     /// `epoch` is the leader epoch that the caller knows, if it wants that checked (R4).
@@ -195,11 +190,7 @@ impl Observer for Partition {
     fn stored(&self) {
         let State { policy, role, .. } = &mut *self.state.lock();
         match role {
-            Role::Leader(leading) => {
-                let mut log = self.log.lock();
-                leading.decisions.leader_stored(log.stored());
-                self.publish(leading, policy, &mut log);
-            }
+            Role::Leader(leading) => self.note_stored(leading, policy, &mut self.log.lock()),
             Role::Follower { session: Some((inbox, slot)), .. } => inbox.push(*slot),
             Role::Follower { session: None, .. } | Role::Idle => {}
         }
@@ -218,13 +209,14 @@ impl Role {
 
 impl Leading {
     fn new(decisions: Leader) -> Self {
-        let (links, writers, readers, senders, announced, segments) = Default::default();
-        Self { decisions, links, writers, readers, senders, announced, segments }
+        let (links, writers, readers, senders, deleters, announced, segments) = Default::default();
+        Self { decisions, links, writers, readers, senders, deleters, announced, segments }
     }
 
     fn wake_all(&mut self) {
         self.writers.wake_all();
         self.readers.fire();
         self.senders.fire();
+        self.deleters.fire();
     }
 }

@@ -91,7 +91,7 @@ impl Partition {
         let leading = self.leading(state, Some(commit.epoch)).map_err(|_| not_leader())?;
         let reached = match commit.acks {
             Acks::All => leading.decisions.high_watermark(),
-            Acks::Leader => self.log.lock().stored(),
+            Acks::Leader => self.log.lock().stored().end,
         };
         if reached >= commit.end {
             return Poll::Ready(Ok(()));

@@ -9,12 +9,13 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use sortie_host::{Frames, Output, Stream};
 use sortie_protocol::{BrokerId, LeaderEpoch, Offset, PartitionId, batch};
+use sortie_replication::Cleaned;
 
 use super::messages::{MAX_FRAME, ToFollower, ToLeader, close_frame, put, take};
 use super::{KEEPALIVE, SILENT_INTERVALS};
 use crate::Node;
 use crate::inbox::Inbox;
-use crate::partition::Partition;
+use crate::partition::{Partition, cleaned};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 /// After how many keepalive intervals a partition whose records were bad is asked for again.
@@ -80,7 +81,7 @@ struct Fetcher {
 struct Slot {
     partition: Arc<Partition>,
     epoch: LeaderEpoch,
-    reported: Offset,
+    reported: (Offset, Cleaned),
 }
 
 impl Fetcher {
@@ -136,7 +137,8 @@ impl Fetcher {
         if let Some(position) = partition.follow(self.leader, &self.changes.inbox, slot) {
             put(&mut self.open, &ToLeader::Follow { slot, partition: partition.id(), position });
             self.by_partition.insert(partition.id(), slot);
-            self.slots.insert(slot, Slot { partition, epoch: position.epoch, reported: position.stored });
+            self.slots
+                .insert(slot, Slot { partition, epoch: position.epoch, reported: (position.stored, position.cleaned) });
         }
     }
 
@@ -155,25 +157,32 @@ impl Fetcher {
 
     fn report(&mut self, slot: u64) {
         let Some(Slot { partition, epoch, reported }) = self.slots.get_mut(&slot) else { return };
-        if let Some(offset) = partition.stored_in(*epoch).filter(|stored| stored != reported) {
-            *reported = offset;
+        let Some((offset, cleaned)) = partition.stored_in(*epoch).map(|stored| (stored.end, cleaned(stored))) else {
+            return;
+        };
+        let before = std::mem::replace(reported, (offset, cleaned));
+        if offset != before.0 {
             put(&mut self.open, &ToLeader::Stored { slot, offset });
+        }
+        if cleaned != before.1 {
+            put(&mut self.open, &ToLeader::Cleaned { slot, cleaned });
         }
     }
 
     async fn receive(&mut self, mut frame: &[u8]) -> io::Result<()> {
         while !frame.is_empty() {
             match take(&mut frame)? {
-                ToFollower::Records { slot, from, high_watermark, start, marks, size } => {
+                ToFollower::Records { slot, piece, size } => {
                     let bytes = frame.split_off(..size).ok_or(ErrorKind::InvalidData)?;
                     let Some(Slot { partition, epoch, .. }) = self.slots.get(&slot) else { continue };
                     let intact =
                         batch::split(bytes).map(|batch| batch.ok().filter(|(_, bytes)| batch::crc_matches(bytes)));
                     let batches: Option<SmallVec<[_; 16]>> = intact.collect();
-                    if !batches.is_some_and(|batches| {
-                        partition.replicate(*epoch, from, &batches, &marks, [start, high_watermark])
-                    }) {
-                        self.suspend(partition.clone(), format_args!("its batches from offset {from} on are damaged"));
+                    if !batches.is_some_and(|batches| partition.replicate(*epoch, &piece, &batches)) {
+                        self.suspend(
+                            partition.clone(),
+                            format_args!("its batches from offset {} on are damaged", piece.from),
+                        );
                     }
                 }
                 ToFollower::Diverged { slot, epoch: diverged, end } => {
@@ -183,9 +192,9 @@ impl Fetcher {
                         Err(error) => self.suspend(partition, error),
                     }
                 }
-                ToFollower::Restart { slot, start, producers } => {
+                ToFollower::Restart { slot, start, time, producers } => {
                     let Some((partition, epoch)) = self.slot(slot) else { continue };
-                    partition.restart(epoch, start, *producers);
+                    partition.restart(epoch, start, time, *producers);
                     self.follow(partition);
                 }
                 ToFollower::Unreadable { slot } => {

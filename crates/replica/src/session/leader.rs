@@ -137,6 +137,13 @@ impl Session {
                         position.stored = offset;
                     }
                 }
+                ToLeader::Cleaned { slot, cleaned } => {
+                    if let Some((partition, subscription)) = self.subscriptions.get(&slot) {
+                        partition.follower_cleaned(&self.link, subscription.epoch, cleaned);
+                    } else if let Some((_, position)) = self.early.get_mut(&slot) {
+                        position.cleaned = cleaned;
+                    }
+                }
                 ToLeader::Follow { slot, partition, position } => self.follow(slot, partition, position),
                 ToLeader::Unfollow { slot } => self.end(slot, None),
                 ToLeader::Pong(ping) => _ = self.link.pongs.send_replace(ping),

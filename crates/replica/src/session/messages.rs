@@ -7,8 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use sortie_host::Output;
-use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId};
-use sortie_storage::{Mark, Producers};
+use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
+use sortie_replication::Cleaned;
+use sortie_storage::{Goal, Mark, Producers};
 
 /// Only a peer that has proved the secret gets this far, and one batch can be as large as a client's request.
 pub(super) const MAX_FRAME: usize = i32::MAX as usize;
@@ -34,6 +35,10 @@ pub(crate) enum ToLeader {
         slot: u64,
         offset: Offset,
     },
+    Cleaned {
+        slot: u64,
+        cleaned: Cleaned,
+    },
     /// Comes after an `Unfollow` for each partition that had stopped following when that `Ping` arrived.
     Pong(u64),
 }
@@ -46,6 +51,25 @@ pub(crate) struct Position {
     /// Of its last batch.
     pub last_epoch: Option<LeaderEpoch>,
     pub stored: Offset,
+    pub cleaned: Cleaned,
+}
+
+/// What goes with a run of batches. The offsets are the leader's.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct Piece {
+    pub from: Offset,
+    pub high_watermark: Offset,
+    pub start: Offset,
+    pub marks: SmallVec<[Mark; 1]>,
+    /// Only when it has changed.
+    pub cleaning: Option<Cleaning>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub(crate) struct Cleaning {
+    pub goal: Goal,
+    /// The highest producer id that has expired, and whose batches compaction may therefore have removed.
+    pub forgotten: Option<ProducerId>,
 }
 
 /// All but `Records` and `Ping` end the slot, and the follower asks again.
@@ -54,10 +78,7 @@ pub(crate) enum ToFollower {
     /// Followed by `size` bytes of whole batches.
     Records {
         slot: u64,
-        from: Offset,
-        high_watermark: Offset,
-        start: Offset,
-        marks: SmallVec<[Mark; 1]>,
+        piece: Piece,
         size: usize,
     },
     Diverged {
@@ -68,6 +89,8 @@ pub(crate) enum ToFollower {
     Restart {
         slot: u64,
         start: Offset,
+        /// When the record there was appended.
+        time: Option<Timestamp>,
         producers: Box<Producers>,
     },
     /// The leader cannot read its files.

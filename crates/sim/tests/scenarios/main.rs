@@ -1,6 +1,8 @@
 //! Scenarios that run whole nodes on the simulator. The library's documentation says how to choose seeds and see logs.
 
 mod admin;
+mod cleaning_model;
+mod compaction;
 mod configs;
 mod controller;
 mod disk;

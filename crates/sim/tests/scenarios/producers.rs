@@ -135,3 +135,18 @@ fn p6_writes_keep_their_order_and_an_error_says_whether_one_may_have_survived() 
         assert_eq!(log.known_end(), Offset(13));
     });
 }
+
+#[test]
+fn p3_d6_a_producer_expires_when_it_has_been_idle_and_not_when_a_clock_jumps() {
+    run(Setup::nodes(1).set("producer.id.expiration.ms", "100000").seeds(1), async |cluster| {
+        let node = &cluster.nodes[0];
+        let log = cluster.create_on("orders", &[node], &[("retention.ms", "-1")]).await;
+        let id = new_producer_id(&mut node.connect().await).await;
+        assert_eq!(send(&mut node.connect().await, &log, id, 0).await, Ok(Offset(0)));
+        node.shift_clock(2 * 86_400_000);
+        cluster.sleep(seconds(90)).await;
+        assert_eq!(send(&mut node.connect().await, &log, id, 0).await, Ok(Offset(0)), "the retry is recognised");
+        cluster.sleep(seconds(180)).await;
+        assert_eq!(send(&mut node.connect().await, &log, id, 7).await, Ok(Offset(1)), "it may go on from anywhere");
+    });
+}

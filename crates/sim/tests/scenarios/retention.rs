@@ -2,9 +2,11 @@
 
 use sortie_client::Error;
 use sortie_protocol::batch::Codec;
+use sortie_protocol::messages::DeleteRecordsRequest;
+use sortie_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use sortie_protocol::{ErrorCode, Offset};
 
-use crate::harness::{Log, Node, Setup, Shape, eventually, run, seconds};
+use crate::harness::{Log, Node, REPLICATION, Setup, Shape, eventually, run, seconds};
 
 const LARGE: Shape = Shape { records: 1, record_bytes: 300_000, codec: Codec::None };
 const SMALL_SEGMENTS: (&str, &str) = ("segment.bytes", "1048576");
@@ -38,7 +40,7 @@ async fn starts_at(leader: &Node, log: &Log, start: i64) {
 #[test]
 fn r16_a_follower_that_was_down_past_the_retention_starts_again_at_the_leaders_start() {
     run(Setup::nodes(3).set("log.retention.check.interval.ms", "3600000"), async |cluster| {
-        let (log, [a, b, c]) = cluster.trio(&[SMALL_SEGMENTS, ("retention.bytes", "1500000")]).await;
+        let (log, [a, b, c]) = cluster.trio(&[SMALL_SEGMENTS, ("retention.bytes", "1600000")]).await;
         cluster.forget(&log);
         let mut early = log.writer().await;
         early.push(LARGE);
@@ -78,5 +80,54 @@ fn an_idle_topic_expires_whole_on_every_replica_and_goes_on_at_the_same_offset()
         log.write(1).await;
         assert_eq!(log.known_end(), Offset(6));
         starts_at(cluster.node(a.state(&log).await.unwrap().leader.unwrap()), &log, 5).await;
+    });
+}
+
+async fn delete_records(leader: &Node, log: &Log, offset: i64) -> Result<i64, ErrorCode> {
+    let partitions = vec![DeleteRecordsPartition::default().with_offset(offset)];
+    let topic = DeleteRecordsTopic::default().with_name(log.partition.topic_name()).with_partitions(partitions);
+    let request = DeleteRecordsRequest::default().with_topics(vec![topic]).with_timeout_ms(1500);
+    let answer = leader.connect().await.call(&request).await.unwrap().topics.remove(0).partitions.remove(0);
+    ErrorCode::try_from_code(answer.error_code).map_or(Ok(answer.low_watermark), Err)
+}
+
+#[test]
+fn k1_deleted_records_stay_deleted_through_a_power_cut_and_a_failover() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[]).await;
+        cluster.forget(&log);
+        log.write(10).await;
+        assert_eq!(delete_records(a, &log, 11).await, Err(ErrorCode::OffsetOutOfRange));
+        assert_eq!(delete_records(b, &log, 3).await, Err(ErrorCode::NotLeaderOrFollower));
+        cluster.hold(REPLICATION, a, &[b]);
+        assert!(delete_records(a, &log, 3).await.is_err(), "a follower that can be elected has not heard");
+        cluster.settle().await;
+        assert_eq!([delete_records(a, &log, 6).await, delete_records(a, &log, 4).await], [Ok(6); 2]);
+        [a, b, c].into_iter().for_each(|node| node.cut_power());
+        [b, c].into_iter().for_each(Node::start);
+        log.write(1).await;
+        starts_at(cluster.node(b.state(&log).await.unwrap().leader.unwrap()), &log, 6).await;
+    });
+}
+
+#[test]
+fn r16_a_follower_can_start_again_in_the_middle_of_a_batch() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[]).await;
+        cluster.forget(&log);
+        c.wipe();
+        let mut writer = log.writer().await;
+        (0..3).for_each(|_| writer.push(Shape { records: 10, ..Shape::SMALL }));
+        writer.flush().await;
+        assert_eq!(delete_records(a, &log, 15).await, Ok(15));
+        c.ready().await;
+        b.stop().await;
+        a.stop().await;
+        b.start();
+        c.sees(&log, |state| state.leader == Some(c.id()) && state.isr.len() == 2).await;
+        starts_at(c, &log, 15).await;
+        writer.push(Shape::SMALL);
+        assert_eq!(writer.next().await, Some(Offset(30)));
+        assert_eq!(delete_records(c, &log, -1).await, Ok(31));
     });
 }

@@ -30,7 +30,7 @@ fn partition(index: usize) -> PartitionId {
     PartitionId { topic: TopicId(Uuid::from_u128(1)), index: index as i32 }
 }
 
-fn open_log(storage: &Storage, index: usize) -> Arc<Log> {
+pub fn open_log(storage: &Storage, index: usize) -> Arc<Log> {
     let existing = storage.logs().into_iter().find(|log| log.partition() == partition(index));
     existing.unwrap_or_else(|| storage.new_log(partition(index)))
 }
@@ -46,9 +46,9 @@ fn append(host: &Host, log: &Arc<Log>, batch: &Checked) {
     log.lock().append_new(batch.header, &batch.bytes, LeaderEpoch(1), Timestamp(host.wall_ms()));
 }
 
-async fn until_stored(host: &Host, log: &Arc<Log>) {
+pub async fn until_stored(host: &Host, log: &Arc<Log>) {
     let end = log.lock().end();
-    while log.lock().stored() < end {
+    while log.lock().stored().end < end {
         host.sleep(millis(1)).await;
     }
 }

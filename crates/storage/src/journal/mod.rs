@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use sortie_host::{BLOCK, Buffer, File, Instant, Output, Queue};
 use tokio::sync::Notify;
 
+pub use self::outbox::Stored;
 pub(crate) use self::outbox::{Body, Entry, Outbox};
 pub(crate) use self::ring::{End, Ring};
 use crate::log::Log;

@@ -21,19 +21,33 @@ pub(crate) struct Outbox {
     pending: VecDeque<Pending>,
     /// This many of the pending entries are waiting for their bytes to be synced in their segment.
     bypassing: usize,
-    /// Entries that were encoded ahead of their round, and the end of the log after them.
-    encoded: Option<Box<(Output, Offset)>>,
-    /// The end of the log after the round that is being written.
-    writing: Option<Offset>,
-    pub stored: Offset,
+    /// Entries that were encoded ahead of their round, and the log after them.
+    encoded: Option<Box<(Output, Stored)>>,
+    /// The log after the round that is being written.
+    writing: Option<Stored>,
+    pub stored: Stored,
     unsynced_records: i64,
     /// The journal knows that this log has something for it.
     pub queued: bool,
 }
 
+/// A log as it would be found after a crash.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stored {
+    pub start: Offset,
+    pub end: Offset,
+    pub compacted_to: Offset,
+}
+
+impl Stored {
+    fn of(contents: &Contents) -> Self {
+        Self { start: contents.start, end: contents.end, compacted_to: contents.compacted.to }
+    }
+}
+
 struct Pending {
     first_change: u64,
-    end: Offset,
+    after: Stored,
     what: What,
 }
 
@@ -74,8 +88,8 @@ pub(crate) struct Taken {
 }
 
 impl Outbox {
-    pub fn new(stored: Offset) -> Self {
-        Self { stored, ..Self::default() }
+    pub fn new(contents: &Contents) -> Self {
+        Self { stored: Stored::of(contents), ..Self::default() }
     }
 
     /// `contents` already has the change, here and in `push_batch`.
@@ -83,25 +97,31 @@ impl Outbox {
         // What was stored before a truncation says nothing of what is appended after it at the same offsets.
         let unchanged = if matches!(change, Change::Reset { .. }) { Offset(0) } else { contents.end };
         let encoded = self.encoded.as_mut().map(|encoded| &mut encoded.1);
-        for offset in [Some(&mut self.stored), self.writing.as_mut(), encoded].into_iter().flatten() {
-            *offset = unchanged.min(*offset);
+        for stored in [Some(&mut self.stored), self.writing.as_mut(), encoded].into_iter().flatten() {
+            for offset in [&mut stored.start, &mut stored.end, &mut stored.compacted_to] {
+                *offset = unchanged.min(*offset);
+            }
+        }
+        if matches!(change, Change::Compacted { .. }) {
+            // Other replicas remove tombstones on the strength of it, so it is synced in either mode (K3).
+            self.unsynced_records = i64::MAX;
         }
         self.push(contents, What::Change(change));
     }
 
     pub fn push_batch(&mut self, contents: &Contents, generation: u64, batch: Range<u64>, last_offset_delta: i32) {
-        self.unsynced_records += i64::from(last_offset_delta) + 1;
+        self.unsynced_records = self.unsynced_records.saturating_add(i64::from(last_offset_delta) + 1);
         let open = self.pending.len() > self.bypassing;
         match self.pending.back_mut() {
-            Some(Pending { end, what: What::Batches { bytes, .. }, .. }) if open => {
-                (*end, bytes.end) = (contents.end, batch.end)
+            Some(Pending { after, what: What::Batches { bytes, .. }, .. }) if open => {
+                (after.end, bytes.end) = (contents.end, batch.end)
             }
             _ => self.push(contents, What::Batches { generation, bytes: batch }),
         }
     }
 
     fn push(&mut self, contents: &Contents, what: What) {
-        self.pending.push_back(Pending { first_change: contents.changes - 1, end: contents.end, what });
+        self.pending.push_back(Pending { first_change: contents.changes - 1, after: Stored::of(contents), what });
     }
 
     fn pending_bytes(&self) -> impl Iterator<Item = (u64, &Range<u64>)> {
@@ -240,12 +260,12 @@ impl Entry {
     }
 }
 
-/// Encodes the first `count` pending entries, and returns the end of the log after them.
-fn encode(state: &mut State, count: usize, out: &mut Output) -> Option<Offset> {
+/// Encodes the first `count` pending entries, and returns the log after them.
+fn encode(state: &mut State, count: usize, out: &mut Output) -> Option<Stored> {
     let State { outbox, contents, tails, .. } = state;
     outbox.bypassing = 0;
-    let mut last_end = None;
-    for Pending { first_change, end, what } in outbox.pending.drain(..count) {
+    let mut last = None;
+    for Pending { first_change, after, what } in outbox.pending.drain(..count) {
         let entry = |body| Entry { log: contents.number, first_change, high_watermark: contents.high_watermark, body };
         match what {
             What::Change(change) => put(out.bytes(), &entry(Body::Change(change))),
@@ -265,9 +285,9 @@ fn encode(state: &mut State, count: usize, out: &mut Output) -> Option<Offset> {
                 tail.for_each(inline, |chunk, part| out.push_slice(chunk, part));
             }
         }
-        last_end = Some(end);
+        last = Some(after);
     }
-    last_end
+    last
 }
 
 /// The headers of the batches that start in `starts`, the first of them at its start.

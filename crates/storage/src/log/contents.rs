@@ -4,11 +4,12 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use sortie_protocol::batch::Header;
-use sortie_protocol::{Offset, PartitionId, Timestamp};
+use sortie_protocol::{Offset, PartitionId, ProducerId, Timestamp};
 
 use super::epochs::Epochs;
 use super::marks::{Mark, Marks};
-use super::producers::Producers;
+use super::producers::{Idle, Producers};
+use crate::cleaner::Compacted;
 use crate::layout::{LogName, SegmentName};
 use crate::segment::Place;
 
@@ -24,8 +25,8 @@ pub(crate) struct Contents {
     pub end: Offset,
     /// Known to be committed. It may lag.
     pub high_watermark: Offset,
-    /// Below this, superseded records have been removed.
-    pub compacted_to: Offset,
+    pub compacted: Compacted,
+    /// Each starts where the one before it ends, and ends with a batch unless it is empty.
     pub segments: VecDeque<Segment>,
     pub epochs: Epochs,
     pub producers: Producers,
@@ -42,8 +43,32 @@ pub(crate) struct Segment {
     /// Broker time of the first and the last append.
     pub opened_at: Timestamp,
     pub appended_at: Timestamp,
-    /// A truncation ended it. Its file may be longer than `size`, so it takes no more appends.
+    /// It takes no more appends, even if it is the last. After a truncation its file may be longer than `size`.
     pub cut: bool,
+}
+
+impl Segment {
+    pub fn new(base: Offset, generation: u64, now: Timestamp) -> Self {
+        let max_timestamp = Place::NO_TIMESTAMP;
+        Self { base, generation, end: base, size: 0, max_timestamp, opened_at: now, appended_at: now, cut: false }
+    }
+
+    /// Where the next batch would go.
+    pub fn end_place(&self) -> Place {
+        Place { offset: self.end, position: self.size, max_timestamp_before: self.max_timestamp }
+    }
+
+    /// Adds a batch, and returns its place.
+    pub fn add(&mut self, header: &Header) -> Place {
+        let place = self.end_place();
+        Place { offset: self.end, position: self.size, max_timestamp_before: self.max_timestamp } = place.after(header);
+        place
+    }
+
+    /// The time of its newest record.
+    pub fn newest(&self) -> Timestamp {
+        if self.max_timestamp.0 < 0 { self.appended_at } else { self.max_timestamp }
+    }
 }
 
 /// Any change but an append.
@@ -64,9 +89,17 @@ pub(crate) enum Change {
         start: Offset,
         producers: Box<Producers>,
     },
-    ExpireProducers {
-        idle_since: Timestamp,
+    ExpireProducers(Idle),
+    /// Producers up to this id may have written batches that compaction has removed.
+    ForgetProducers(ProducerId),
+    /// Puts a compacted segment, whose file is synced, in the place of those that cover the same offsets.
+    Replace(Segment),
+    /// Ends a pass of compaction.
+    Compacted {
+        to: Offset,
+        tombstones_from: Offset,
     },
+    CompactedEverywhere(Mark),
 }
 
 /// How much of a log to keep. `None` is no limit.
@@ -85,7 +118,7 @@ impl Contents {
             start: Offset(0),
             end: Offset(0),
             high_watermark: Offset(0),
-            compacted_to: Offset(0),
+            compacted: Compacted::new(Offset(0)),
             segments: VecDeque::new(),
             epochs: Epochs::default(),
             producers: Producers::default(),
@@ -101,6 +134,10 @@ impl Contents {
         SegmentName { log: self.name(), base: segment.base, generation: segment.generation }
     }
 
+    pub fn size(&self) -> u64 {
+        self.segments.iter().map(|segment| segment.size).sum()
+    }
+
     /// The first segment with a batch that ends after `offset`.
     pub fn segment_holding(&self, offset: Offset) -> Option<&Segment> {
         self.segments.get(self.segments.partition_point(|segment| segment.end <= offset))
@@ -114,12 +151,9 @@ impl Contents {
     pub fn append(&mut self, header: &Header) -> Place {
         let now = self.marks.latest();
         let segment = self.segments.back_mut().expect("a roll comes before the first append");
-        let place = Place { offset: self.end, position: segment.size, max_timestamp_before: segment.max_timestamp };
+        let place = segment.add(header);
         self.changes += 1;
         self.end = header.end_offset();
-        segment.end = self.end;
-        segment.size += header.size as u64;
-        segment.max_timestamp = segment.max_timestamp.max(header.max_timestamp);
         segment.appended_at = now;
         self.epochs.note(header.leader_epoch, header.base_offset);
         self.producers.note(header, now);
@@ -131,29 +165,36 @@ impl Contents {
         self.changes += 1;
         match *change {
             Change::Create(_) => {}
-            Change::Roll { generation } => self.segments.push_back(Segment {
-                base: self.end,
-                generation,
-                end: self.end,
-                size: 0,
-                max_timestamp: Place::NO_TIMESTAMP,
-                opened_at: self.marks.latest(),
-                appended_at: self.marks.latest(),
-                cut: false,
-            }),
+            Change::Roll { generation } => {
+                self.segments.push_back(Segment::new(self.end, generation, self.marks.latest()))
+            }
             Change::Mark(mark) => self.marks.add(mark),
-            Change::ExpireProducers { idle_since } => self.producers.expire_idle_since(idle_since),
+            Change::ExpireProducers(idle) => self.producers.expire(idle),
+            Change::ForgetProducers(id) => self.producers.forget_up_to(id),
+            Change::Replace(segment) => {
+                let from = self.segments.partition_point(|old| old.end <= segment.base);
+                let to = self.segments.partition_point(|old| old.base < segment.end);
+                let removed = self.segments.drain(from..to).collect();
+                self.segments.insert(from, segment);
+                return removed;
+            }
+            Change::Compacted { to, tombstones_from } => {
+                (self.compacted.to, self.compacted.tombstones_from) = (to, tombstones_from);
+                self.compacted.trim(self.start);
+            }
+            Change::CompactedEverywhere(mark) => self.compacted.everywhere.add(mark),
             Change::Truncate(place) => return self.truncate(place),
             Change::Trim(start) => {
                 self.start = start;
                 self.high_watermark = self.high_watermark.max(start);
+                self.compacted.trim(start);
                 self.epochs.trim(start);
                 self.marks.trim(start);
                 return self.segments.drain(..self.segments.partition_point(|segment| segment.end <= start)).collect();
             }
             Change::Reset { start, ref producers } => {
                 let (number, changes, producers) = (self.number, self.changes, (**producers).clone());
-                let empty = Self::new(self.partition);
+                let empty = Self { compacted: Compacted::new(start), ..Self::new(self.partition) };
                 let reset = Self { number, changes, start, end: start, high_watermark: start, producers, ..empty };
                 return std::mem::replace(self, reset).segments.into();
             }
@@ -170,9 +211,8 @@ impl Contents {
             last.cut = true;
         }
         self.end = end;
-        for offset in [&mut self.start, &mut self.high_watermark, &mut self.compacted_to] {
-            *offset = end.min(*offset);
-        }
+        (self.start, self.high_watermark) = (self.start.min(end), self.high_watermark.min(end));
+        self.compacted.truncate(end);
         self.epochs.truncate(end);
         self.producers.truncate(end);
         self.marks.truncate(end);
@@ -181,11 +221,10 @@ impl Contents {
 
     /// Where the log would start without the whole, committed segments that `retention` does not keep.
     pub fn start_after(&self, retention: Retention, now: Timestamp) -> Offset {
-        let mut size: u64 = retention.bytes.map_or(0, |_| self.segments.iter().map(|segment| segment.size).sum());
+        let mut size = retention.bytes.map_or(0, |_| self.size());
         let expired = self.segments.iter().take_while(|segment| {
             size = size.saturating_sub(segment.size);
-            let newest = if segment.max_timestamp.0 < 0 { segment.appended_at } else { segment.max_timestamp };
-            let too_old = retention.ms.is_some_and(|ms| now.0.saturating_sub(newest.0) > ms);
+            let too_old = retention.ms.is_some_and(|ms| now.0.saturating_sub(segment.newest().0) > ms);
             segment.end <= self.high_watermark && (too_old || retention.bytes.is_some_and(|bytes| size >= bytes))
         });
         expired.last().map_or(self.start, |segment| segment.end.max(self.start))

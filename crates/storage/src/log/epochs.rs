@@ -12,6 +12,10 @@ impl Epochs {
         self.0.last().map(|&(epoch, _)| epoch)
     }
 
+    pub fn starts(&self) -> impl Iterator<Item = Offset> {
+        self.0.iter().map(|&(_, start)| start)
+    }
+
     pub fn note(&mut self, epoch: LeaderEpoch, offset: Offset) {
         if Some(epoch) > self.last() {
             self.0.push((epoch, offset));

@@ -23,6 +23,15 @@ impl Marks {
         self.0.last().map_or(Timestamp(0), |mark| mark.time)
     }
 
+    pub fn last_offset(&self) -> Offset {
+        self.0.last().map_or(Offset(0), |mark| mark.offset)
+    }
+
+    /// The offset of the last mark up to which all have times that are `past`.
+    pub fn offset_by(&self, past: impl Fn(Timestamp) -> bool) -> Offset {
+        self.0.iter().take_while(|mark| past(mark.time)).last().map_or(Offset(0), |mark| mark.offset)
+    }
+
     pub fn due(&self, now: Timestamp) -> bool {
         now.0.abs_diff(self.latest().0) >= SPACING_MS
     }
@@ -38,6 +47,11 @@ impl Marks {
             let least_missed = (1..MOST).min_by_key(gap_for_age).expect("the range is not empty");
             self.0.remove(least_missed);
         }
+    }
+
+    /// The mark that gives the time of the record at `offset`.
+    pub fn covering(&self, offset: Offset) -> Option<Mark> {
+        self.0[..self.0.partition_point(|mark| mark.offset <= offset)].last().copied()
     }
 
     pub fn between(&self, from: Offset, to: Offset) -> &[Mark] {

@@ -16,11 +16,12 @@ use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
 pub use self::contents::Retention;
 pub(crate) use self::contents::{Change, Contents, Segment};
 pub use self::marks::Mark;
-pub use self::producers::{Producers, SequenceError, Written};
+pub(crate) use self::marks::Marks;
+pub use self::producers::{ProducerSummary, Producers, SequenceError, Written};
 pub use self::read::{Cut, Read, Records};
 pub(crate) use self::state::State;
-use crate::Shared;
 use crate::checkpoint::Garbage;
+use crate::{Compaction, Goal, Shared, Stored};
 
 pub struct Log {
     pub(crate) shared: Arc<Shared>,
@@ -44,11 +45,12 @@ pub struct LogConfig {
     pub flush_messages: i64,
     /// Whatever is stored without a sync gets one within this time.
     pub flush_ms: Option<i64>,
+    pub compaction: Option<Compaction>,
 }
 
 impl Default for LogConfig {
     fn default() -> Self {
-        Self { segment_bytes: 1 << 30, segment_ms: i64::MAX, flush_messages: 1, flush_ms: None }
+        Self { segment_bytes: 1 << 30, segment_ms: i64::MAX, flush_messages: 1, flush_ms: None, compaction: None }
     }
 }
 
@@ -116,9 +118,22 @@ impl LogGuard<'_> {
         self.state.contents.end
     }
 
-    /// The records before this are as durable as the log's settings ask.
-    pub fn stored(&self) -> Offset {
+    /// What is as durable as the log's settings ask.
+    pub fn stored(&self) -> Stored {
         self.state.outbox.stored
+    }
+
+    /// Of all its segments, in bytes.
+    pub fn size(&self) -> u64 {
+        self.state.contents.size()
+    }
+
+    pub fn goal(&self) -> Goal {
+        self.state.goal
+    }
+
+    pub fn set_goal(&mut self, goal: Goal) {
+        self.state.goal = goal;
     }
 
     /// The highest that was ever set, less what was truncated. After a crash it may be somewhat older.
@@ -149,11 +164,20 @@ impl LogGuard<'_> {
         self.state.contents.marks.between(from, to)
     }
 
-    /// What a replica that begins at this log's start must know of producers.
-    pub fn producers_at_start(&self) -> Producers {
-        let mut producers = self.state.contents.producers.clone();
-        producers.truncate(self.start());
+    pub fn producers(&self) -> &Producers {
+        &self.state.contents.producers
+    }
+
+    /// What a replica that begins at `offset` must know of producers.
+    pub fn producers_at(&self, offset: Offset) -> Producers {
+        let mut producers = self.producers().clone();
+        producers.truncate(offset);
         producers
+    }
+
+    /// The broker time at or after which the record at `offset` was appended.
+    pub fn time_at(&self, offset: Offset) -> Option<Timestamp> {
+        self.state.contents.marks.covering(offset).map(|mark| mark.time)
     }
 
     /// The earlier copy if this batch is a producer's retry. Producers whose ids are below `inherited` may have written
@@ -201,10 +225,18 @@ impl LogGuard<'_> {
         self.enqueue();
     }
 
-    /// Drops the batches from the cut on. The log must not have been appended to or truncated since it was found.
-    pub fn truncate(&mut self, cut: Cut) {
-        if cut.offset() < self.end() {
-            self.record(Change::Truncate(cut.0));
+    /// Drops the batches from the cut on, unless its segment was compacted or deleted meanwhile. The log must not have
+    /// been appended to or truncated since it was found.
+    pub fn truncate(&mut self, Cut { place, generation }: Cut) {
+        if place.offset < self.end() && generation.is_none_or(|within| self.state.contents.segment(within).is_some()) {
+            self.record(Change::Truncate(place));
+        }
+    }
+
+    /// Ends the last segment, as a truncation that drops nothing does.
+    pub(crate) fn seal(&mut self) {
+        if let Some(last) = self.state.contents.segments.back().filter(|last| !last.cut && last.size > 0) {
+            self.record(Change::Truncate(last.end_place()));
         }
     }
 
@@ -232,9 +264,18 @@ impl LogGuard<'_> {
         self.record(Change::Reset { start, producers: Box::new(producers) });
     }
 
-    pub fn expire_producers(&mut self, idle_since: Timestamp) {
-        if self.state.contents.producers.any_idle_since(idle_since) {
-            self.record(Change::ExpireProducers { idle_since });
+    /// Lets producers up to this id that the log does not know go on from any sequence number (P3).
+    pub fn forget_producers(&mut self, up_to: ProducerId) {
+        if Some(up_to) > self.producers().forgotten() {
+            self.record(Change::ForgetProducers(up_to));
+        }
+    }
+
+    /// Forgets the producers that have written neither since that broker time nor from that offset on.
+    pub fn expire_producers(&mut self, since: Timestamp, from: Offset) {
+        let idle = producers::Idle { since, from };
+        if self.producers().any_idle(idle) {
+            self.record(Change::ExpireProducers(idle));
         }
     }
 }

@@ -26,6 +26,28 @@ struct State {
     recent: SmallVec<[Written; WINDOW]>,
 }
 
+/// Describes the producers that have written neither since a broker time nor from an offset on.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(crate) struct Idle {
+    pub since: Timestamp,
+    pub from: Offset,
+}
+
+impl Idle {
+    fn holds_for(self, state: &State) -> bool {
+        state.last_seen < self.since && state.recent.last().is_none_or(|batch| batch.base < self.from)
+    }
+}
+
+/// A producer's last write.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ProducerSummary {
+    pub id: ProducerId,
+    pub epoch: ProducerEpoch,
+    pub last_sequence: i32,
+    pub last_timestamp: Timestamp,
+}
+
 /// Where a batch went.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Written {
@@ -115,12 +137,33 @@ impl Producers {
         }
     }
 
-    pub(crate) fn any_idle_since(&self, time: Timestamp) -> bool {
-        self.by_id.values().any(|state| state.last_seen < time)
+    pub fn summaries(&self) -> impl Iterator<Item = ProducerSummary> {
+        self.by_id.iter().filter_map(|(&id, state)| {
+            let last_timestamp = state.recent.last()?.max_timestamp;
+            let last_sequence = state.next_sequence.wrapping_sub(1) & i32::MAX;
+            Some(ProducerSummary { id, epoch: state.epoch, last_sequence, last_timestamp })
+        })
     }
 
-    pub(crate) fn expire_idle_since(&mut self, time: Timestamp) {
-        let expired = self.by_id.extract_if(.., |_, state| state.last_seen < time).map(|(id, _)| id).last();
+    /// The base offsets of the batches that a retry can match.
+    pub(crate) fn remembered(&self) -> impl Iterator<Item = Offset> {
+        self.by_id.values().flat_map(|state| &state.recent).map(|batch| batch.base)
+    }
+
+    pub fn forgotten(&self) -> Option<ProducerId> {
+        self.forgotten
+    }
+
+    pub(crate) fn forget_up_to(&mut self, id: ProducerId) {
+        self.forgotten = self.forgotten.max(Some(id));
+    }
+
+    pub(crate) fn any_idle(&self, idle: Idle) -> bool {
+        self.by_id.values().any(|state| idle.holds_for(state))
+    }
+
+    pub(crate) fn expire(&mut self, idle: Idle) {
+        let expired = self.by_id.extract_if(.., |_, state| idle.holds_for(state)).map(|(id, _)| id).last();
         self.forgotten = self.forgotten.max(expired);
     }
 }
@@ -174,9 +217,10 @@ mod tests {
     #[test]
     fn p3_an_expired_producer_may_go_on_from_anywhere() {
         let mut producers = after(2);
-        producers.expire_idle_since(Timestamp(50));
+        producers.expire(Idle { since: Timestamp(50), from: Offset(104) });
+        producers.expire(Idle { since: Timestamp(51), from: Offset(102) });
         assert_eq!(check(&producers, 1, 40), Err(Some(4)));
-        producers.expire_idle_since(Timestamp(51));
+        producers.expire(Idle { since: Timestamp(51), from: Offset(104) });
         assert_eq!(check(&producers, 1, 40), Ok(None));
     }
 

@@ -46,11 +46,15 @@ impl Records {
 
 /// A boundary between batches, at which a log can be truncated.
 #[derive(Clone, Copy, Debug)]
-pub struct Cut(pub(super) Place);
+pub struct Cut {
+    pub(super) place: Place,
+    /// Of the segment that it lies inside.
+    pub(super) generation: Option<u64>,
+}
 
 impl Cut {
     pub fn offset(&self) -> Offset {
-        self.0.offset
+        self.place.offset
     }
 }
 
@@ -69,7 +73,7 @@ impl LogGuard<'_> {
         wanted.then(|| self.state.contents.segment_holding(read.from))?.filter(|segment| segment.base < read.below)
     }
 
-    fn view(&self, segment: &Segment) -> View {
+    pub(crate) fn view(&self, segment: &Segment) -> View {
         View::new(self.state.contents.name_of(segment), *segment, self.state.tail(segment.generation))
     }
 }
@@ -101,8 +105,10 @@ impl Log {
     /// The last boundary between batches that is at or before `offset`.
     pub async fn cut_at(self: &Arc<Self>, offset: Offset) -> io::Result<Cut> {
         let choose = |log: &LogGuard| log.state.contents.segment_holding(offset).filter(|s| s.base < offset).copied();
-        let place = self.on_disk(choose, move |view, disk| view.open(disk)?.seek(offset)).await?;
-        Ok(Cut(place.unwrap_or(Place::first(offset))))
+        let seek = move |view: &View, disk: &dyn Disk| {
+            Ok(Cut { place: view.open(disk)?.seek(offset)?, generation: Some(view.segment.generation) })
+        };
+        Ok(self.on_disk(choose, seek).await?.unwrap_or(Cut { place: Place::first(offset), generation: None }))
     }
 
     /// The offset and timestamp of the first record within `offsets` whose timestamp is at least `time`.

@@ -6,6 +6,7 @@ use sortie_protocol::batch::Header;
 
 use super::{Change, Contents, LogConfig, LogGuard};
 use crate::checkpoint::Garbage;
+use crate::cleaner::Goal;
 use crate::journal::Outbox;
 use crate::segment::{Place, Tail};
 
@@ -17,13 +18,17 @@ pub(crate) struct State {
     pub config: LogConfig,
     /// A task is on its way to write the tails to their files.
     pub flushing: bool,
-    removed: bool,
+    pub goal: Goal,
+    /// How often committed records were dropped from the end, which makes the keys that the cleaner has noted wrong.
+    pub rollbacks: u64,
+    pub removed: bool,
 }
 
 impl State {
     pub fn new(contents: Contents) -> Self {
-        let outbox = Outbox::new(contents.end);
-        Self { contents, tails: VecDeque::new(), outbox, config: LogConfig::default(), flushing: false, removed: false }
+        let outbox = Outbox::new(&contents);
+        let (tails, config, flushing, goal, rollbacks, removed) = Default::default();
+        Self { contents, tails, outbox, config, flushing, goal, rollbacks, removed }
     }
 
     pub fn tail(&self, generation: u64) -> Option<&Tail> {
@@ -72,11 +77,16 @@ impl LogGuard<'_> {
     }
 
     /// Makes a change and queues it for the journal.
-    pub(super) fn record(&mut self, change: Change) {
+    pub(crate) fn record(&mut self, change: Change) {
         self.enrol();
-        if matches!(change, Change::Truncate(_) | Change::Trim(_) | Change::Reset { .. }) {
+        if matches!(change, Change::Truncate(_) | Change::Trim(_) | Change::Reset { .. } | Change::Replace(_)) {
             // The journal needs every earlier batch, including any that this is about to drop.
             self.encode_pending();
+        }
+        if matches!(change, Change::Reset { .. })
+            || matches!(change, Change::Truncate(cut) if cut.offset < self.high_watermark())
+        {
+            (self.state.rollbacks, self.state.goal) = (self.state.rollbacks + 1, Goal::default());
         }
         self.apply(&change);
         let State { outbox, contents, .. } = &mut *self.state;

@@ -5,6 +5,7 @@ mod tail;
 mod view;
 
 use serde::{Deserialize, Serialize};
+use sortie_protocol::batch::Header;
 use sortie_protocol::{Offset, Timestamp};
 
 pub(crate) use self::tail::{Slices, Tail};
@@ -25,5 +26,14 @@ impl Place {
 
     pub fn first(base: Offset) -> Self {
         Self { offset: base, position: 0, max_timestamp_before: Self::NO_TIMESTAMP }
+    }
+
+    /// The place of the batch after the one here.
+    pub fn after(self, header: &Header) -> Self {
+        Self {
+            offset: header.end_offset(),
+            position: self.position + header.size as u64,
+            max_timestamp_before: self.max_timestamp_before.max(header.max_timestamp),
+        }
     }
 }

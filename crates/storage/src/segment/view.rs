@@ -35,6 +35,13 @@ pub(crate) struct Reader<'a> {
     window: (u64, Vec<u8>),
 }
 
+/// How far a scan got.
+pub(crate) struct Scanned {
+    pub bytes: u64,
+    /// Where to go on, unless it was told to stop.
+    pub next: Option<Offset>,
+}
+
 impl View {
     pub fn new(name: SegmentName, segment: Segment, tail: Option<&Tail>) -> Self {
         let whole = Tail::new(segment.generation, segment.size);
@@ -90,6 +97,39 @@ impl Reader<'_> {
         Ok(Records { file, memory, size: (range.end - range.start) as usize, next: end.offset.max(from) })
     }
 
+    /// Shows `visit` about `max_bytes` of batches from the one that holds `from`, having checked each.
+    pub fn scan(
+        &mut self,
+        from: Offset,
+        max_bytes: u64,
+        mut visit: impl FnMut(&Header, &[u8]) -> io::Result<ControlFlow<()>>,
+    ) -> io::Result<Scanned> {
+        let start = self.seek(from)?;
+        let (mut place, size) = (start, self.view.segment.size);
+        if start.position < size {
+            let wanted = max_bytes.max(self.header(start)?.size as u64);
+            self.window = (start.position, self.bytes(start.position..size.min(start.position + wanted))?);
+        }
+        let read_to = self.window.0 + self.window.1.len() as u64;
+        while place.position < size && (read_to == size || place.position + HEADER_LEN as u64 <= read_to) {
+            let header = self.header(place)?;
+            let Some(batch) = self.window.1[(place.position - self.window.0) as usize..].get(..header.size) else {
+                break;
+            };
+            if !batch::crc_matches(batch) {
+                return Err(self.damage(place, "the batch does not match its checksum"));
+            }
+            place = place.after(&header);
+            if visit(&header, batch)?.is_break() {
+                return Ok(Scanned { bytes: place.position - start.position, next: None });
+            }
+        }
+        if place.position == size && place.offset != self.view.segment.end {
+            return Err(self.damage(place, "its last batch ends at the wrong offset"));
+        }
+        Ok(Scanned { bytes: place.position - start.position, next: Some(place.offset) })
+    }
+
     /// The first record within `offsets` whose timestamp is at least `time`.
     pub fn find_time(&mut self, time: Timestamp, offsets: &Range<Offset>) -> io::Result<Option<(Offset, Timestamp)>> {
         let mut place =
@@ -102,29 +142,47 @@ impl Reader<'_> {
                 return Ok(None);
             }
             let header = self.header(place)?;
-            let bytes = self.bytes(place.position..place.position + header.size as u64)?;
             let search = |record: batch::Record<'_>| {
                 found = (record.timestamp >= time && offsets.contains(&record.offset))
                     .then_some((record.offset, record.timestamp));
                 if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
             };
-            batch::for_each_record(&bytes, search).map_err(|error| self.damage(place, error))?;
+            self.for_each_record(place, &header, search)?;
             if found.is_some() {
                 return Ok(found);
             }
-            place = after(place, &header);
+            place = place.after(&header);
         }
     }
 
-    /// The largest timestamp of the batches within `offsets`.
+    /// The largest timestamp within `offsets`, which may start inside a batch but do not end inside one.
     pub fn max_timestamp(&mut self, offsets: &Range<Offset>) -> io::Result<Timestamp> {
-        let (start, end) = (self.seek(offsets.start)?, self.seek(offsets.end)?);
+        let (mut start, end) = (self.seek(offsets.start)?, self.seek(offsets.end)?);
+        let mut largest = Place::NO_TIMESTAMP;
+        if start.offset < offsets.start && start.position < end.position {
+            let header = self.header(start)?;
+            self.for_each_record(start, &header, |record| {
+                largest = if record.offset < offsets.start { largest } else { largest.max(record.timestamp) };
+                ControlFlow::Continue(())
+            })?;
+            start = start.after(&header);
+        }
         if start.max_timestamp_before < end.max_timestamp_before {
-            return Ok(end.max_timestamp_before);
+            return Ok(largest.max(end.max_timestamp_before));
         }
         // The segment's largest lies before the start, and hides the others from the index.
-        let start = Place { max_timestamp_before: Place::NO_TIMESTAMP, ..start };
+        let start = Place { max_timestamp_before: largest, ..start };
         Ok(self.walk(start, |place, _| place.position >= end.position)?.max_timestamp_before)
+    }
+
+    fn for_each_record(
+        &self,
+        place: Place,
+        header: &Header,
+        visit: impl FnMut(batch::Record<'_>) -> ControlFlow<()>,
+    ) -> io::Result<()> {
+        let bytes = self.bytes(place.position..place.position + header.size as u64)?;
+        batch::for_each_record(&bytes, visit).map_err(|error| self.damage(place, error))
     }
 
     /// `holds` must be true of some first part of the slots, or else the first slot is returned.
@@ -191,7 +249,7 @@ impl Reader<'_> {
             if stops(place, &header) {
                 break;
             }
-            place = after(place, &header);
+            place = place.after(&header);
         }
         Ok(place)
     }
@@ -227,13 +285,5 @@ impl Reader<'_> {
 
     fn damage(&self, place: Place, why: impl std::fmt::Display) -> io::Error {
         damaged(format!("{} is damaged at byte {}: {why}", self.view.name.data(), place.position))
-    }
-}
-
-fn after(place: Place, header: &Header) -> Place {
-    Place {
-        offset: header.end_offset(),
-        position: place.position + header.size as u64,
-        max_timestamp_before: place.max_timestamp_before.max(header.max_timestamp),
     }
 }

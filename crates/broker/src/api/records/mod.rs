@@ -19,4 +19,7 @@ requests! {
     list_offsets: ListOffsetsRequest, 1..=11;
     init_producer_id: InitProducerIdRequest, 0..=5;
     offset_for_leader_epoch: OffsetForLeaderEpochRequest, 2..=4;
+    delete_records: DeleteRecordsRequest, 0..=2;
+    describe_log_dirs: DescribeLogDirsRequest, 1..=5;
+    describe_producers: DescribeProducersRequest, 0..=0;
 }
