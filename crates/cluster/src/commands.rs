@@ -7,7 +7,7 @@ use serde::de::DeserializeOwned;
 use sortie_controller::{IsrChange, IsrOutcome};
 use sortie_host::Instant;
 use sortie_metadata::Image;
-use sortie_protocol::{ApiError, ErrorCode, ProducerId};
+use sortie_protocol::{ApiError, ErrorCode, LeaderEpoch, PartitionId, ProducerId};
 use tokio::sync::oneshot;
 
 use crate::messages::{Command, Decided, Request};
@@ -35,6 +35,11 @@ impl Cluster {
         let id = block.start;
         block.start = id + 1;
         Ok(id)
+    }
+
+    /// Has the partition move on from this leader epoch. The wait is bounded.
+    pub async fn resign(&self, partition: PartitionId, epoch: LeaderEpoch) -> Result<(), ApiError> {
+        self.node.command(Command::Resign(partition, epoch), self.node.usual_deadline()).await
     }
 
     /// One attempt, and one entry of the log for all. An accepted or refused change raises the partition's epoch, and

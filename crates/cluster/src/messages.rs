@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sortie_controller::{Alteration, Comparison, IsrChange, LogEnd, NewPartitions, NewTopic, Registration};
 use sortie_metadata::{DiskId, Founding, ProcessId};
-use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, TopicId};
+use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, PartitionId, TopicId};
 
 use crate::raft;
 
@@ -69,6 +69,7 @@ pub(crate) enum Command {
     /// Each comparison comes with its candidates' answers.
     ElectByLogs(Vec<(Comparison, Vec<LogEnd>)>),
     DescribeQuorum,
+    Resign(PartitionId, LeaderEpoch),
 }
 
 impl Command {

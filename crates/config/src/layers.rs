@@ -12,7 +12,13 @@ use crate::{SettingError, Settings, group, node, topic};
 pub type Overrides = BTreeMap<String, String>;
 
 /// Apart from the defaults for topics, the node settings that are read anew at each use.
-pub(crate) const LIVE: &[&str] = &["max.connections"];
+pub(crate) const LIVE: &[&str] = &[
+    "log.cleaner.backoff.ms",
+    "log.cleaner.dedupe.buffer.size",
+    "log.cleaner.io.max.bytes.per.second",
+    "max.connections",
+    "producer.id.expiration.ms",
+];
 
 /// The controller decides by these, so one node cannot have its own.
 pub(crate) const CLUSTER_WIDE: &[&str] =

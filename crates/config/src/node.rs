@@ -96,9 +96,13 @@ table! {
         cleaner_map_bytes: usize, "log.cleaner.dedupe.buffer.size" = "134217728", bytes(KIB, LONG);
         /// How long compaction rests when no log needs it.
         cleaner_backoff: Duration, "log.cleaner.backoff.ms" = "15000", millis(0, INT);
-        /// The most that compaction reads and writes in a second.
+        /// The most that compaction reads in a second.
         cleaner_bytes_per_second: Option<u64>, "log.cleaner.io.max.bytes.per.second" = "9223372036854775807",
             bytes(1, LONG).unlimited_at(LONG);
+        /// How often every segment is read to find damage. The first time is ten seconds after a start.
+        scrub_interval: Duration, "log.scrub.interval.ms" = "86400000", millis(1, LONG);
+        /// The most that this reads in a second.
+        scrub_bytes_per_second: u64, "log.scrub.bytes.per.second" = "8388608", bytes(1, LONG);
         /// How much the journal holds between checkpoints. More means fewer checkpoints and a longer recovery.
         journal_bytes: u64, "journal.bytes" = "268435456", bytes(MIB, LONG);
         /// The memory for the newest records of all partitions, from which most reads are served.

@@ -132,6 +132,15 @@ impl Decision<'_> {
         }
     }
 
+    /// Lets a leader that has truncated its log begin a new epoch.
+    pub fn end_leader_epoch(&mut self, id: PartitionId, epoch: LeaderEpoch) {
+        self.revise(id, |_, topic, partition| {
+            if let Some(leader) = partition.leader.filter(|_| partition.leader_epoch == epoch) {
+                lead(topic, partition, leader);
+            }
+        });
+    }
+
     /// Records what `edit` makes of the partition, if that is anything new, under a new partition epoch.
     pub(crate) fn revise(&mut self, id: PartitionId, edit: impl FnOnce(&Image, &Topic, &mut Partition)) {
         let Some(topic) = self.image.topic(id.topic) else { return };

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sortie_config::TopicConfig;
-use sortie_metadata::{Image, Topic};
+use sortie_metadata::Image;
 use sortie_protocol::{ApiError, ErrorCode, PartitionId, StrBytes, TopicId};
 
 use crate::Node;

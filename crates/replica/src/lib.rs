@@ -7,6 +7,7 @@ mod isr;
 mod logs;
 mod partition;
 mod policy;
+mod repair;
 mod session;
 mod upkeep;
 
@@ -19,7 +20,7 @@ use sortie_config::Settings;
 use sortie_host::{Host, Task};
 use sortie_metadata::Image;
 use sortie_protocol::{PartitionId, TopicId};
-use sortie_storage::CleanerOptions;
+use sortie_storage::{CleanerOptions, ScrubOptions};
 use tokio::sync::watch;
 
 use crate::directory::Directory;
@@ -83,12 +84,22 @@ impl Replicas {
                 directory::apply(&following, image);
             }
         };
-        let cleaner = CleanerOptions {
-            map_bytes: node.settings.cleaner_map_bytes,
-            backoff: node.settings.cleaner_backoff,
-            bytes_per_second: node.settings.cleaner_bytes_per_second,
+        let cluster = node.cluster.clone();
+        let cleaner = move || {
+            let settings = cluster.settings();
+            CleanerOptions {
+                map_bytes: settings.cleaner_map_bytes,
+                backoff: settings.cleaner_backoff,
+                bytes_per_second: settings.cleaner_bytes_per_second,
+            }
+        };
+        let scrub = ScrubOptions {
+            interval: node.settings.scrub_interval,
+            bytes_per_second: node.settings.scrub_bytes_per_second,
         };
         *replicas.0.tasks.lock() = vec![
+            host.spawn(node.logs.storage.scrub(scrub)),
+            host.spawn(repair::run(node.clone())),
             host.spawn(node.logs.storage.clean(cleaner)),
             host.spawn(follow_metadata),
             host.spawn(session::accept(node.clone())),

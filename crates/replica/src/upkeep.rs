@@ -30,8 +30,9 @@ pub(crate) async fn run(node: Arc<Node>) {
                 "neither the controller nor any follower answers; replicated partitions are unavailable here"
             );
         }
-        let expiring = now - expired_at >= settings.retention_check_interval;
-        if expiring {
+        let is_due = now - expired_at >= settings.retention_check_interval;
+        let expiration = is_due.then(|| node.cluster.settings().producer_id_expiration);
+        if is_due {
             expired_at = now;
         }
         let wall = Timestamp(host.wall_ms());
@@ -43,8 +44,8 @@ pub(crate) async fn run(node: Arc<Node>) {
                 if newly_cut_off {
                     partition.wake_all();
                 }
-                if expiring {
-                    partition.expire(now, wall);
+                if let Some(expiration) = expiration {
+                    partition.expire(now, wall, expiration);
                 }
             }
             tokio::task::yield_now().await;

@@ -4,8 +4,8 @@
 //! the journal stood before any of them, and skips by count the changes that a log's snapshot already has.
 
 use std::io::{self, ErrorKind};
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use futures_util::{StreamExt, stream};
@@ -32,7 +32,7 @@ const AT_ONCE: usize = 4;
 pub(crate) struct Checkpoints {
     /// Kept in each manifest until the cluster has acted on it.
     pub last_stop: Mutex<Option<LastStop>>,
-    garbage: Mutex<Vec<(Arc<Log>, Garbage)>>,
+    garbage: Mutex<Vec<(Weak<Log>, Garbage)>>,
     littered: Notify,
     requested: Notify,
     /// Checkpoints are numbered from 1.
@@ -69,7 +69,7 @@ impl Checkpoints {
 
     /// Call this after the change that makes it garbage.
     pub fn discard(&self, log: &Arc<Log>, garbage: Garbage) {
-        self.garbage.lock().push((log.clone(), garbage));
+        self.garbage.lock().push((Arc::downgrade(log), garbage));
         self.littered.notify_one();
     }
 
@@ -102,10 +102,6 @@ impl Checkpoints {
     pub async fn next(&self) {
         let wanted = self.next_number();
         while self.any().await < wanted {}
-    }
-
-    pub fn forget_logs(&self) {
-        self.garbage.lock().clear();
     }
 }
 
@@ -173,7 +169,7 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
         }
         state.drop_spent_tails();
     }
-    for (log, _) in &garbage {
+    for log in Vec::from_iter(garbage.iter().filter_map(|(log, _)| log.upgrade())) {
         // A write that was planned before the removal must not bring a file back.
         drop(log.files.lock().await);
     }

@@ -75,12 +75,13 @@ impl Write {
 
     pub fn run(&self, disk: &dyn Disk) -> io::Result<()> {
         let (dir, path) = (self.name.log.dir(), self.name.data());
-        let file = if self.position == 0 {
-            disk.create_dir(&dir)?;
-            disk.open_or_create(&path)?
-        } else {
-            disk.open(&path)?
-        };
+        let file = match disk.open(&path) {
+            // Unless it is new, it was lost. That is damage, which a read will find and a repair put right.
+            Err(error) if error.kind() == ErrorKind::NotFound => {
+                disk.create_dir(&dir).and_then(|()| disk.open_or_create(&path))
+            }
+            file => file,
+        }?;
         file.write_uncached(self.position, &self.bytes.iter().map(|slice| &slice[..]).collect::<Vec<_>>())?;
         // A crash can leave bytes there that never reached the journal.
         if self.trim && file.size()? > self.end {

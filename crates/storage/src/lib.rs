@@ -14,6 +14,7 @@ mod log;
 mod manifest;
 mod memory;
 mod recovery;
+mod repair;
 mod segment;
 mod sweep;
 
@@ -21,9 +22,10 @@ use std::collections::BTreeMap;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use sortie_host::{Host, Task};
+use sortie_host::{Host, Instant, Task};
 use sortie_protocol::{BrokerEpoch, PartitionId};
 
 pub use crate::cleaner::{CleanerOptions, Compaction, Goal};
@@ -33,6 +35,8 @@ pub use crate::log::{
     Written,
 };
 pub use crate::manifest::LastStop;
+pub use crate::repair::scrub::ScrubOptions;
+pub use crate::repair::{Damage, Lender, Loan, Repair, Stump};
 
 #[derive(Clone, Copy)]
 pub struct Options {
@@ -58,6 +62,7 @@ struct Shared {
     journal: journal::Journal,
     memory: memory::Memory,
     checkpoints: checkpoint::Checkpoints,
+    damage_found: tokio::sync::Notify,
 }
 
 impl Shared {
@@ -73,6 +78,11 @@ impl Shared {
             Err(error) => self.host.halt(format!("the disk failed: {error}")).await,
         }
     }
+}
+
+/// Waits until background work that `began` then and read so many bytes has kept to its rate.
+async fn pace(host: &Host, began: Instant, bytes: u64, bytes_per_second: u64) {
+    host.sleep_until(began + Duration::from_secs_f64(bytes as f64 / bytes_per_second.max(1) as f64)).await;
 }
 
 impl Storage {
@@ -114,9 +124,19 @@ impl Storage {
         Log::new(&self.shared, partition)
     }
 
-    /// Compacts the logs whose settings ask for it, for as long as it is polled.
-    pub fn clean(&self, options: CleanerOptions) -> impl Future<Output = ()> + use<> {
+    /// Compacts the logs whose settings ask for it, for as long as it is polled. `options` is asked before each pass.
+    pub fn clean<F: Fn() -> CleanerOptions>(&self, options: F) -> impl Future<Output = ()> + use<F> {
         cleaner::run(self.shared.clone(), options)
+    }
+
+    /// Looks for damage, for as long as it is polled.
+    pub fn scrub(&self, options: ScrubOptions) -> impl Future<Output = ()> + use<> {
+        repair::scrub::run(self.shared.clone(), options)
+    }
+
+    /// Waits until some log has [`LogGuard::damage`] that it did not have at the last call.
+    pub async fn damage_found(&self) {
+        self.shared.damage_found.notified().await;
     }
 
     /// Waits until the tails have room. Call it before appending.
@@ -145,6 +165,5 @@ impl Drop for Storage {
         self.shared.logs.lock().clear();
         self.shared.journal.forget_logs();
         self.shared.memory.forget_logs();
-        self.shared.checkpoints.forget_logs();
     }
 }

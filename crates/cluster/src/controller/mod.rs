@@ -103,6 +103,10 @@ fn decide(decision: &mut Decision<'_>, command: Command) -> Vec<u8> {
             decision.elect_preferred(&partitions);
             Vec::new()
         }
+        Command::Resign(partition, epoch) => {
+            decision.end_leader_epoch(partition, epoch);
+            Vec::new()
+        }
         Command::ElectByLogs(comparisons) => {
             comparisons.iter().for_each(|(comparison, ends)| decision.elect_by_logs(comparison, ends));
             Vec::new()

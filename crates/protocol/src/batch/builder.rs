@@ -1,7 +1,7 @@
 //! Writes a batch.
 
 use super::{Checked, Codec, Compression, HEADER_LEN, Header, Producer, RecordHeader};
-use crate::Timestamp;
+use crate::{LeaderEpoch, Offset, Timestamp};
 
 #[derive(Clone, Debug)]
 pub struct Builder {
@@ -86,6 +86,13 @@ impl Builder {
         }
         self.batch.push(rest as u8);
     }
+}
+
+/// A batch with no record that stands for one offset, so that a reader gets past it.
+pub fn filler(offset: Offset, epoch: LeaderEpoch) -> Checked {
+    let mut header = Header::EMPTY;
+    (header.base_offset, header.leader_epoch, header.last_offset_delta) = (offset, epoch, 0);
+    header.seal(vec![0; HEADER_LEN])
 }
 
 /// Makes a batch of the uncompressed records in `body`.

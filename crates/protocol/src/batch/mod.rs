@@ -10,7 +10,7 @@ mod tests;
 use bytes::Bytes;
 
 pub use crate::compression::{Codec, Compression};
-pub use builder::Builder;
+pub use builder::{Builder, filler};
 pub use check::{Rejection, Rules, check, check_within};
 pub use header::{HEADER_LEN, Header, Producer, crc_matches, split};
 pub use records::{Headers, Record, RecordHeader, for_each_record, retain};

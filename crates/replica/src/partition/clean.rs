@@ -50,14 +50,13 @@ impl Partition {
         leading.trim(log, |log| log.retain(policy.retention, Timestamp(self.node.host.wall_ms())));
     }
 
-    /// Deletes what has been kept long enough.
-    pub(crate) fn expire(&self, now: Instant, wall: Timestamp) {
+    /// Deletes what has been kept long enough, and forgets the producers that have been idle for `expiration`.
+    pub(crate) fn expire(&self, now: Instant, wall: Timestamp, expiration: Duration) {
         let State { policy, role, sample, .. } = &mut *self.state.lock();
         let mut log = self.log.lock();
         if let Role::Leader(leading) = role {
             self.retain(leading, policy, &mut log);
         }
-        let expiration = self.node.settings.producer_id_expiration;
         if !matches!(role, Role::Idle) && now.saturating_duration_since(sample.0) >= expiration.min(RETRYING) {
             let (_, quiet_from) = std::mem::replace(sample, (now, log.end()));
             log.expire_producers(Timestamp(wall.0.saturating_sub(expiration.as_millis() as i64)), quiet_from);

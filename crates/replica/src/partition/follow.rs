@@ -1,6 +1,5 @@
 //! A follower's changes to its log. Each is made only if the replica still follows in the epoch that it was sent in (R4).
 
-use std::io;
 use std::sync::Arc;
 
 use sortie_protocol::batch::Header;
@@ -73,16 +72,15 @@ impl Partition {
     }
 
     /// The leader's `diverged` epoch ends at `end`.
-    pub(crate) async fn truncate(&self, epoch: LeaderEpoch, diverged: LeaderEpoch, end: Offset) -> io::Result<()> {
-        let Some(own_end) = self.following(epoch, |log| log.end_of_epoch(diverged).1) else { return Ok(()) };
-        let cut = self.log.cut_at(end.min(own_end)).await?;
+    pub(crate) async fn truncate(&self, epoch: LeaderEpoch, diverged: LeaderEpoch, end: Offset) {
+        let Some(own_end) = self.following(epoch, |log| log.end_of_epoch(diverged).1) else { return };
+        let cut = self.log.cut_at(end.min(own_end)).await;
         self.following(epoch, |log| {
             if cut.offset() < log.high_watermark() {
                 tracing::warn!("partition {} loses committed records from offset {} on", self.id, cut.offset());
             }
             log.truncate(cut);
         });
-        Ok(())
     }
 
     pub(crate) fn restart(&self, epoch: LeaderEpoch, start: Offset, time: Option<Timestamp>, producers: Producers) {

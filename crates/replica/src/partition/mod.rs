@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use smallvec::SmallVec;
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, Offset, PartitionId};
 use sortie_replication::{Assignment, Leader};
-use sortie_storage::{Log, LogGuard, Observer, ProducerSummary};
+use sortie_storage::{Log, LogGuard, Observer, ProducerSummary, Stump};
 
 pub(crate) use self::clean::cleaned;
 pub(crate) use self::lead::{Feed, Subscription};
@@ -38,6 +38,8 @@ struct State {
     /// Of the latest metadata, whoever leads.
     epoch: LeaderEpoch,
     role: Role,
+    /// The epoch that this node has given up leading in.
+    resigned: Option<LeaderEpoch>,
     sample: clean::Sample,
 }
 
@@ -79,7 +81,8 @@ impl Partition {
             let log = node.logs.open(id);
             log.observe(partition.clone());
             let sample = (node.host.now(), log.lock().end());
-            let state = State { policy: policy.clone(), epoch: LeaderEpoch(-1), role: Role::Idle, sample };
+            let state =
+                State { policy: policy.clone(), epoch: LeaderEpoch(-1), role: Role::Idle, resigned: None, sample };
             Self { id, node: node.clone(), log, state: Mutex::new(state) }
         })
     }
@@ -109,9 +112,10 @@ impl Partition {
         state.policy = policy.clone();
         let assignment =
             Assignment { epoch: metadata.epoch, replicas: &metadata.replicas, isr: &metadata.isr, min_insync };
-        if (state.epoch, state.role.leader(self.node.me.id)) != (metadata.leader_epoch, metadata.leader) {
+        let leader = metadata.leader.filter(|_| state.resigned != Some(metadata.leader_epoch));
+        if (state.epoch, state.role.leader(self.node.me.id)) != (metadata.leader_epoch, leader) {
             state.epoch = metadata.leader_epoch;
-            let role = match metadata.leader {
+            let role = match leader {
                 Some(leader) if leader == self.node.me.id => {
                     let decisions = Leader::new(leader, state.epoch, log.high_watermark(), log.end(), assignment);
                     Role::Leader(Box::new(Leading::new(decisions)))
@@ -129,6 +133,19 @@ impl Partition {
             leading.writers.wake_all();
             self.consider_addition(leading);
         }
+    }
+
+    /// If this node leads and nothing after the stump was ever committed, drops that, since followers could never get
+    /// past it. Returns the leader epoch, which the caller must have ended: its offsets must not be used again.
+    pub(crate) fn give_up(self: &Arc<Self>, stump: Stump) -> Option<LeaderEpoch> {
+        let state = &mut *self.state.lock();
+        let Role::Leader(leading) = &state.role else { return None };
+        if !leading.decisions.is_settled() || stump.end() < leading.decisions.high_watermark() {
+            return None;
+        }
+        self.change_role(state, Role::Idle);
+        self.log.lock().end_with(stump);
+        Some(*state.resigned.insert(state.epoch))
     }
 
     /// Ends the role for good.

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use sortie_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp};
-use sortie_storage::{LogGuard, Read, Records};
+use sortie_storage::{Loan, LogGuard, Read, Records};
 
 use super::{Leading, Partition};
 use crate::inbox::Inbox;
@@ -91,6 +91,10 @@ impl Partition {
         self.still_valid(bytes, epoch, from)
     }
 
+    pub(crate) async fn lend(&self, from: Offset, max_bytes: usize) -> Loan {
+        self.log.lend(from, max_bytes).await
+    }
+
     /// The first committed record whose timestamp is at least `time`; with `None`, the one with the largest.
     pub async fn find_time(
         &self,
@@ -111,10 +115,7 @@ impl Partition {
         if self.bounds(Some(epoch)).map_err(|_| super::not_leader())?.start > from {
             return Err(ApiError::new(ErrorCode::OffsetOutOfRange, "the records are past their retention"));
         }
-        result.map_err(|error| {
-            tracing::error!("cannot read partition {}: {error}", self.id);
-            ApiError::new(ErrorCode::KafkaStorageError, "the partition's files cannot be read")
-        })
+        result.map_err(|_| ApiError::new(ErrorCode::KafkaStorageError, "the partition's files cannot be read"))
     }
 
     /// The leader epoch in which the record at `offset` was or will be written.

@@ -19,7 +19,7 @@ use crate::partition::{Partition, cleaned};
 
 const FIRST_RETRY: Duration = Duration::from_millis(20);
 /// After how many keepalive intervals a partition whose records were bad is asked for again.
-const SUSPENDED_INTERVALS: u64 = 20;
+const SUSPENDED_INTERVALS: u64 = 6;
 /// The token that says that there are changes. No slot has this number.
 const CHANGED: u64 = u64::MAX;
 
@@ -187,10 +187,8 @@ impl Fetcher {
                 }
                 ToFollower::Diverged { slot, epoch: diverged, end } => {
                     let Some((partition, epoch)) = self.slot(slot) else { continue };
-                    match partition.truncate(epoch, diverged, end).await {
-                        Ok(()) => self.follow(partition),
-                        Err(error) => self.suspend(partition, error),
-                    }
+                    partition.truncate(epoch, diverged, end).await;
+                    self.follow(partition);
                 }
                 ToFollower::Restart { slot, start, time, producers } => {
                     let Some((partition, epoch)) = self.slot(slot) else { continue };

@@ -55,7 +55,13 @@ pub(crate) async fn accept(node: Arc<Node>) {
 
 async fn greet(node: Arc<Node>, mut frames: Frames, writer: Writer) {
     let Ok(Ok(Some(frame))) = node.host.timeout(KEEPALIVE * SILENT_INTERVALS, frames.next()).await else { return };
-    let Ok(ToLeader::Hello { follower, epoch }) = take(&mut &frame[..]) else { return };
+    let (follower, epoch) = match take(&mut &frame[..]) {
+        Ok(ToLeader::Hello { follower, epoch }) => (follower, epoch),
+        Ok(ToLeader::Borrow { partition, from, max_bytes }) => {
+            return crate::repair::lend(&node, writer, partition, from, max_bytes).await;
+        }
+        _ => return,
+    };
     let link = Arc::new(Link { follower, epoch, inbox: Arc::default(), pings: 0.into(), pongs: watch::Sender::new(0) });
     let (subscriptions, early, ready, behind, disk_reads, open) = Default::default();
     let mut session =
@@ -147,7 +153,7 @@ impl Session {
                 ToLeader::Follow { slot, partition, position } => self.follow(slot, partition, position),
                 ToLeader::Unfollow { slot } => self.end(slot, None),
                 ToLeader::Pong(ping) => _ = self.link.pongs.send_replace(ping),
-                ToLeader::Hello { .. } => return Err(ErrorKind::InvalidData.into()),
+                ToLeader::Hello { .. } | ToLeader::Borrow { .. } => return Err(ErrorKind::InvalidData.into()),
             }
         }
         Ok(())
@@ -225,7 +231,7 @@ impl Session {
         match records {
             Ok(records) => self.feed(slot, Some(records)),
             Err(error) => {
-                tracing::error!("cannot read records for node {}: {error}", self.link.follower);
+                tracing::debug!("cannot read records for node {}: {error}", self.link.follower);
                 self.end(slot, Some(ToFollower::Unreadable { slot }));
             }
         }

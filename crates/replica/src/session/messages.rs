@@ -12,7 +12,7 @@ use sortie_replication::Cleaned;
 use sortie_storage::{Goal, Mark, Producers};
 
 /// Only a peer that has proved the secret gets this far, and one batch can be as large as a client's request.
-pub(super) const MAX_FRAME: usize = i32::MAX as usize;
+pub(crate) const MAX_FRAME: usize = i32::MAX as usize;
 
 /// A *slot* is the follower's number for one request to follow. It is never used again, so whatever arrives late for
 /// an earlier request is simply not recognised.
@@ -41,6 +41,12 @@ pub(crate) enum ToLeader {
     },
     /// Comes after an `Unfollow` for each partition that had stopped following when that `Ping` arrived.
     Pong(u64),
+    /// Instead of `Hello`, and to any replica. The one answer is a `Loan` and then its batches.
+    Borrow {
+        partition: PartitionId,
+        from: Offset,
+        max_bytes: usize,
+    },
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
@@ -100,11 +106,11 @@ pub(crate) enum ToFollower {
     Ping(u64),
 }
 
-pub(super) fn put(output: &mut Output, message: &impl Serialize) {
+pub(crate) fn put(output: &mut Output, message: &impl Serialize) {
     postcard::to_io(message, output.bytes()).expect("our own types serialise");
 }
 
-pub(super) fn take<T: DeserializeOwned>(frame: &mut &[u8]) -> io::Result<T> {
+pub(crate) fn take<T: DeserializeOwned>(frame: &mut &[u8]) -> io::Result<T> {
     let (message, rest) =
         postcard::take_from_bytes(frame).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))?;
     *frame = rest;

@@ -17,7 +17,7 @@ use sortie_host::{Instant, Task};
 use sortie_protocol::BrokerId;
 
 pub(crate) use self::leader::{Link, accept};
-pub(crate) use self::messages::{Cleaning, Piece, Position, ToFollower};
+pub(crate) use self::messages::{Cleaning, MAX_FRAME, Piece, Position, ToFollower, ToLeader, put, take};
 use crate::Node;
 use crate::partition::Partition;
 

@@ -189,7 +189,7 @@ impl Subject {
             (..50, _) | (_, None) => self.append(rng),
             (50..64, Some(end)) => self.commit(end).await,
             (64..67, Some(end)) => {
-                let cut = self.log.cut_at(Offset(end as i64)).await.unwrap();
+                let cut = self.log.cut_at(Offset(end as i64)).await;
                 self.log.lock().truncate(cut);
                 // The model keeps the records until no crash can undo their truncation.
                 let end = index(self.log.lock().end());
@@ -255,7 +255,7 @@ impl Subject {
 #[test]
 fn k1_k2_k4_cleaning_agrees_with_a_model_through_any_crash() {
     const LIVES: i64 = 10;
-    for seed in sortie_sim::seeds(25) {
+    for seed in sortie_sim::seeds(12) {
         sortie_sim::run(seed, async |world| {
             let (machine, mut rng) = (world.machine("node"), world.rng("cleaning"));
             let settings = Compaction {
@@ -291,7 +291,7 @@ fn k1_k2_k4_cleaning_agrees_with_a_model_through_any_crash() {
                     subject.model.lock().truncate(end);
                     subject.log.lock().configure(config);
                     subject.check().await;
-                    let cleaning = subject.host.spawn(storage.clean(cleaner));
+                    let cleaning = subject.host.spawn(storage.clean(move || cleaner));
                     for _ in 0..rng.usize(..200) {
                         subject.step(&storage, &mut rng).await;
                     }

@@ -14,4 +14,5 @@ mod producers;
 mod records;
 mod replication;
 mod retention;
+mod segment_repair;
 mod storage;

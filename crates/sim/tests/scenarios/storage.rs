@@ -107,7 +107,7 @@ async fn step(host: &Host, log: &Arc<Log>, history: &History, rng: &mut Rng) {
                 matches!(log.lock().check_sequence(&model.batches[at].header, ProducerId(0)), Ok(Some(_)))
             });
             let end = known.take(rng.usize(1..=5)).last().unwrap_or(model.end());
-            let cut = log.cut_at(Offset(end as i64)).await.unwrap();
+            let cut = log.cut_at(Offset(end as i64)).await;
             log.lock().truncate(cut);
             model.batches.truncate(end);
             history.lock().push(model);

@@ -5,7 +5,6 @@
 //! and sequence numbers never change.
 
 mod keys;
-mod output;
 mod pass;
 mod plan;
 mod sieve;
@@ -21,8 +20,9 @@ pub(crate) use self::plan::Compacted;
 pub use self::plan::{Compaction, Goal};
 use crate::Shared;
 
-/// How long a log is left alone after its files could not be read or written.
-const AFTER_FAILURE: Duration = Duration::from_secs(600);
+/// How long a log is left alone after a pass has failed.
+const AFTER_FAILURE: Duration = Duration::from_secs(30);
+const LEAST_BACKOFF: Duration = Duration::from_millis(10);
 
 #[derive(Clone, Copy, Debug)]
 pub struct CleanerOptions {
@@ -34,7 +34,7 @@ pub struct CleanerOptions {
     pub bytes_per_second: Option<u64>,
 }
 
-pub(crate) async fn run(shared: Arc<Shared>, options: CleanerOptions) {
+pub(crate) async fn run(shared: Arc<Shared>, options: impl Fn() -> CleanerOptions) {
     let host = &shared.host;
     let mut resting = BTreeMap::new();
     loop {
@@ -45,11 +45,11 @@ pub(crate) async fn run(shared: Arc<Shared>, options: CleanerOptions) {
         let mut wanting = Vec::from_iter(wanting.filter_map(|log| Some((log.lock().plan(now)?.urgency, log.clone()))));
         wanting.sort_by(|a, b| b.0.total_cmp(&a.0));
         if wanting.is_empty() {
-            host.sleep(options.backoff).await;
+            host.sleep(options().backoff.max(LEAST_BACKOFF)).await;
         }
         for (_, log) in wanting {
             let Some(plan) = log.lock().plan(Timestamp(host.wall_ms())) else { continue };
-            match Pass::new(&log, plan, options).run().await {
+            match Pass::new(&log, plan, options()).run().await {
                 Ok(()) | Err(Stop::Cancelled) => {}
                 Err(Stop::Failed(error)) => {
                     tracing::error!("cannot compact partition {}: {error}", log.partition());

@@ -1,9 +1,8 @@
 //! One pass over one log, in small steps on the background thread. Appends, reads and retention go on meanwhile.
 
-use std::io;
+use std::io::{self, ErrorKind};
 use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
-use std::time::Duration;
 
 use sortie_host::{Disk, Queue};
 use sortie_protocol::Offset;
@@ -11,13 +10,11 @@ use sortie_protocol::batch::{self, Header};
 
 use super::CleanerOptions;
 use super::keys::Keys;
-use super::output::Output;
 use super::plan::{Plan, Run};
 use super::sieve::{Sieve, Sifted};
-use crate::checkpoint::Garbage;
-use crate::layout::SegmentName;
 use crate::log::{Change, Log, LogGuard};
 use crate::manifest::damaged;
+use crate::segment::Output;
 
 const STEP_BYTES: u64 = 1 << 20;
 
@@ -93,17 +90,7 @@ impl<'a> Pass<'a> {
                 return Ok((sieve, true));
             }
         }
-        let log = self.lock()?.state.contents.name();
-        let name = SegmentName { log, base: run.first.base, generation: self.log.shared.new_number() };
-        let outcome = self.replace(sieve, run, name).await;
-        if !matches!(outcome, Ok((_, true))) {
-            // Writing may have brought back the directory of a log that was deleted.
-            let is_removed = self.log.lock().state.removed;
-            for path in if is_removed { vec![log.dir()] } else { vec![name.data(), name.index()] } {
-                self.log.shared.checkpoints.discard(self.log, Garbage::Path(path));
-            }
-        }
-        outcome
+        self.replace(sieve, run).await
     }
 
     async fn would_change(&self, sieve: Sieve, run: Run) -> Result<(Sieve, bool), Stop> {
@@ -116,7 +103,7 @@ impl<'a> Pass<'a> {
         Ok((sieve, changed))
     }
 
-    async fn replace(&self, sieve: Sieve, run: Run, name: SegmentName) -> Result<(Sieve, bool), Stop> {
+    async fn replace(&self, sieve: Sieve, run: Run) -> Result<(Sieve, bool), Stop> {
         let copy: Visit<(Sieve, Offset, Output)> = |(sieve, end, output), disk, header, batch| {
             match sieve.sift(header, batch, *end).map_err(|error| damaged(error.to_string()))? {
                 Sifted::Whole => output.push(disk, header, batch)?,
@@ -125,14 +112,15 @@ impl<'a> Pass<'a> {
             }
             Ok(ControlFlow::Continue(()))
         };
-        let (sieve, _, output) = self.scan(run.offsets(), (sieve, run.last.end, Output::new(name, run)), copy).await?;
+        let output = Output::new(self.log, self.lock()?.state.contents.name(), &run.first, &run.last);
+        let (sieve, _, output) = self.scan(run.offsets(), (sieve, run.last.end, output), copy).await?;
         let finished = self.log.shared.host.blocking(Queue::Background, |disk| output.finish(disk)).await;
         let mut log = self.lock()?;
-        let segment = finished.map_err(Stop::Failed)?;
+        let output = finished.map_err(Stop::Failed)?;
         let intact = log.state.contents.segment(run.first.generation).is_some();
         if intact {
-            assert_eq!(segment.base..segment.end, run.offsets(), "a cleaned segment must cover all that it replaces");
-            log.record(Change::Replace(segment));
+            assert_eq!(output.segment.end, run.last.end, "a cleaned segment must cover all that it replaces");
+            output.install(&mut log);
         }
         Ok((sieve, intact))
     }
@@ -160,13 +148,23 @@ impl<'a> Pass<'a> {
             });
             let scanned;
             (state, scanned) = step.await;
-            let is_gone = self.lock()?.state.contents.segment(generation).is_none();
-            let scanned = match scanned {
-                Err(_) if is_gone => continue,
-                scanned => scanned.flatten().map_err(Stop::Failed)?,
+            let scanned = {
+                let mut log = self.lock()?;
+                let is_there = log.state.contents.segment(generation).is_some();
+                let error = match scanned {
+                    Ok(Ok(scanned)) => Ok(scanned),
+                    Err(_) if !is_there => continue,
+                    Ok(Err(error)) | Err(error) => Err(error),
+                };
+                error.map_err(|error| {
+                    if is_there && matches!(error.kind(), ErrorKind::InvalidData | ErrorKind::NotFound) {
+                        log.note_damage(generation, &error);
+                    }
+                    Stop::Failed(error)
+                })?
             };
             if let Some(rate) = self.options.bytes_per_second {
-                host.sleep_until(began + Duration::from_secs_f64(scanned.bytes as f64 / rate.max(1) as f64)).await;
+                crate::pace(host, began, scanned.bytes, rate).await;
             }
             let Some(next) = scanned.next else { break };
             offsets.start = next;

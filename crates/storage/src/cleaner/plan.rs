@@ -69,7 +69,7 @@ pub(super) struct Plan {
 impl LogGuard<'_> {
     /// The pass that the log needs, if any. On the way it notes how far the replicas are, and ends an old last segment.
     pub(super) fn plan(&mut self, now: Timestamp) -> Option<Plan> {
-        let settings = self.state.config.compaction?;
+        let settings = self.state.config.compaction.filter(|_| self.damage().is_empty())?;
         let age = |time: Timestamp| now.0.saturating_sub(time.0);
         let (goal, compacted_to) = (self.state.goal, self.state.contents.compacted.to);
         let everywhere = goal.everywhere.min(compacted_to);
@@ -99,7 +99,8 @@ impl LogGuard<'_> {
         let wanted = dirty_bytes > 0 && (overdue || ratio >= settings.min_dirty_ratio || is_behind);
         let dirty_end = dirty().last().filter(|_| wanted).map_or(compacted_to, |last| last.end);
 
-        let purge_below = contents.compacted.everywhere.offset_by(|time| age(time) >= settings.delete_retention_ms);
+        let purge_below =
+            contents.compacted.everywhere.offset_by(|time| age(time) >= settings.delete_retention_ms).min(compacted_to);
         (wanted || contents.compacted.tombstones_from < purge_below).then_some(Plan {
             settings,
             rollbacks: state.rollbacks,

@@ -40,6 +40,8 @@ pub(crate) struct Segment {
     pub end: Offset,
     pub size: u64,
     pub max_timestamp: Timestamp,
+    /// Of its batches' headers.
+    pub digest: u32,
     /// Broker time of the first and the last append.
     pub opened_at: Timestamp,
     pub appended_at: Timestamp,
@@ -50,19 +52,38 @@ pub(crate) struct Segment {
 impl Segment {
     pub fn new(base: Offset, generation: u64, now: Timestamp) -> Self {
         let max_timestamp = Place::NO_TIMESTAMP;
-        Self { base, generation, end: base, size: 0, max_timestamp, opened_at: now, appended_at: now, cut: false }
+        Self {
+            base,
+            generation,
+            end: base,
+            size: 0,
+            max_timestamp,
+            digest: 0,
+            opened_at: now,
+            appended_at: now,
+            cut: false,
+        }
     }
 
     /// Where the next batch would go.
     pub fn end_place(&self) -> Place {
-        Place { offset: self.end, position: self.size, max_timestamp_before: self.max_timestamp }
+        Place { offset: self.end, position: self.size, max_timestamp_before: self.max_timestamp, digest: self.digest }
     }
 
     /// Adds a batch, and returns its place.
     pub fn add(&mut self, header: &Header) -> Place {
         let place = self.end_place();
-        Place { offset: self.end, position: self.size, max_timestamp_before: self.max_timestamp } = place.after(header);
+        self.end_at(place.after(header));
         place
+    }
+
+    fn end_at(&mut self, place: Place) {
+        Place {
+            offset: self.end,
+            position: self.size,
+            max_timestamp_before: self.max_timestamp,
+            digest: self.digest,
+        } = place;
     }
 
     /// The time of its newest record.
@@ -80,7 +101,8 @@ pub(crate) enum Change {
         generation: u64,
     },
     Mark(Mark),
-    /// Drops the batch at this place and all after it.
+    /// Drops the batch at this place and all after it. In a damaged segment only the offset is known, and the rest
+    /// stays as it was until the segment is repaired.
     Truncate(Place),
     /// Moves the start forward.
     Trim(Offset),
@@ -202,11 +224,12 @@ impl Contents {
         Vec::new()
     }
 
-    fn truncate(&mut self, Place { offset: end, position, max_timestamp_before }: Place) -> Vec<Segment> {
+    fn truncate(&mut self, place: Place) -> Vec<Segment> {
+        let end = place.offset;
         let removed = self.segments.split_off(self.segments.partition_point(|segment| segment.base < end));
         if let Some(last) = self.segments.back_mut() {
             if last.end > end {
-                (last.end, last.size, last.max_timestamp) = (end, position, max_timestamp_before);
+                last.end_at(place);
             }
             last.cut = true;
         }

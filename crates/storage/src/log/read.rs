@@ -81,10 +81,9 @@ impl LogGuard<'_> {
 impl Log {
     /// The log may be truncated or trimmed meanwhile, so check afterwards that the records are still wanted.
     pub async fn read(self: &Arc<Self>, read: Read) -> io::Result<Records> {
-        let Read { from, below, max_bytes, oversized } = read;
         let choose = |log: &LogGuard| log.segment_to(read).copied();
-        let records = self.on_disk(choose, move |view, disk| view.open(disk)?.read(from, below, max_bytes, oversized));
-        Ok(records.await?.unwrap_or(Records::none(from)))
+        let records = self.on_disk(Queue::Read, choose, move |view, disk| view.open(disk)?.read(read));
+        Ok(records.await?.unwrap_or(Records::none(read.from)))
     }
 
     /// Like [`Log::read`], but as plain bytes.
@@ -102,13 +101,19 @@ impl Log {
         }
     }
 
-    /// The last boundary between batches that is at or before `offset`.
-    pub async fn cut_at(self: &Arc<Self>, offset: Offset) -> io::Result<Cut> {
+    /// The last boundary between batches that is at or before `offset`. Damage does not stop a truncation.
+    pub async fn cut_at(self: &Arc<Self>, offset: Offset) -> Cut {
         let choose = |log: &LogGuard| log.state.contents.segment_holding(offset).filter(|s| s.base < offset).copied();
         let seek = move |view: &View, disk: &dyn Disk| {
-            Ok(Cut { place: view.open(disk)?.seek(offset)?, generation: Some(view.segment.generation) })
+            let mut reader = view.open(disk)?;
+            let place = reader.seek(offset)?;
+            Ok(Cut { place: reader.confirm(place)?, generation: Some(view.segment.generation) })
         };
-        Ok(self.on_disk(choose, seek).await?.unwrap_or(Cut { place: Place::first(offset), generation: None }))
+        let cut = self.on_disk(Queue::Read, choose, seek).await.unwrap_or_else(|_| {
+            let damaged = choose(&self.lock())?;
+            Some(Cut { place: Place { offset, ..damaged.end_place() }, generation: Some(damaged.generation) })
+        });
+        cut.unwrap_or(Cut { place: Place::first(offset), generation: None })
     }
 
     /// The offset and timestamp of the first record within `offsets` whose timestamp is at least `time`.
@@ -125,7 +130,7 @@ impl Log {
             };
             let search =
                 move |view: &View, disk: &dyn Disk| Ok((view.open(disk)?.find_time(time, &within)?, view.segment.end));
-            match self.on_disk(choose, search).await? {
+            match self.on_disk(Queue::Read, choose, search).await? {
                 Some((None, end)) => offsets.start = end,
                 found => return Ok(found.and_then(|(found, _)| found)),
             }
@@ -143,15 +148,18 @@ impl Log {
         for edge in [offsets.start, offsets.end] {
             let choose = |log: &LogGuard| log.state.contents.segment_holding(edge).filter(|s| !within(s)).copied();
             let offsets = offsets.clone();
-            let found = self.on_disk(choose, move |view, disk| view.open(disk)?.max_timestamp(&offsets)).await?;
+            let found =
+                self.on_disk(Queue::Read, choose, move |view, disk| view.open(disk)?.max_timestamp(&offsets)).await?;
             largest = found.map_or(largest, |found| found.max(largest));
         }
         self.find_time(largest, offsets).await
     }
 
-    /// Runs `work` on the segment that `choose` picks, and picks again if that one was removed or cut under it.
-    async fn on_disk<T: Send + 'static>(
+    /// Runs `work` on the segment that `choose` picks, and picks again if that one was removed or cut under it. Any
+    /// other failure is noted as damage.
+    pub(crate) async fn on_disk<T: Send + 'static>(
         self: &Arc<Self>,
+        queue: Queue,
         choose: impl Fn(&LogGuard) -> Option<Segment>,
         work: impl Fn(&View, &dyn Disk) -> io::Result<T> + Clone + Send + 'static,
     ) -> io::Result<Option<T>> {
@@ -162,11 +170,14 @@ impl Log {
                 (segment, log.view(&segment))
             };
             let work = work.clone();
-            let result = self.shared.host.blocking(Queue::Read, move |disk| work(&view, disk)).await;
-            let intact =
-                || self.lock().state.contents.segment(segment.generation).is_some_and(|now| now.size >= segment.size);
-            if result.is_ok() || intact() {
-                return result.map(Some);
+            let error = match self.shared.host.blocking(queue, move |disk| work(&view, disk)).await {
+                Ok(done) => return Ok(Some(done)),
+                Err(error) => error,
+            };
+            let mut log = self.lock();
+            if log.state.contents.segment(segment.generation).is_some_and(|now| now.end >= segment.end) {
+                log.note_damage(segment.generation, &error);
+                return Err(error);
             }
         }
     }

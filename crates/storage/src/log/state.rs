@@ -8,6 +8,7 @@ use super::{Change, Contents, LogConfig, LogGuard};
 use crate::checkpoint::Garbage;
 use crate::cleaner::Goal;
 use crate::journal::Outbox;
+use crate::repair::Damage;
 use crate::segment::{Place, Tail};
 
 pub(crate) struct State {
@@ -19,16 +20,17 @@ pub(crate) struct State {
     /// A task is on its way to write the tails to their files.
     pub flushing: bool,
     pub goal: Goal,
-    /// How often committed records were dropped from the end, which makes the keys that the cleaner has noted wrong.
+    /// How often committed records were dropped or brought back, which makes the keys that the cleaner has noted wrong.
     pub rollbacks: u64,
-    pub removed: bool,
+    pub damage: Vec<Damage>,
+    removed: bool,
 }
 
 impl State {
     pub fn new(contents: Contents) -> Self {
         let outbox = Outbox::new(&contents);
-        let (tails, config, flushing, goal, rollbacks, removed) = Default::default();
-        Self { contents, tails, outbox, config, flushing, goal, rollbacks, removed }
+        let (tails, config, flushing, goal, rollbacks, damage, removed) = Default::default();
+        Self { contents, tails, outbox, config, flushing, goal, rollbacks, damage, removed }
     }
 
     pub fn tail(&self, generation: u64) -> Option<&Tail> {
@@ -106,13 +108,14 @@ impl LogGuard<'_> {
         for segment in state.contents.apply(change) {
             freed += state.tail_mut(segment.generation).map_or(0, Tail::free);
             state.tails.retain(|tail| tail.generation != segment.generation);
+            state.damage.retain(|damage| damage.generation != segment.generation);
             let name = state.contents.name_of(&segment);
             for path in [name.data(), name.index()] {
                 log.shared.checkpoints.discard(log, Garbage::Path(path));
             }
         }
         if let (Change::Truncate(_), Some(&last)) = (change, state.contents.segments.back()) {
-            freed += state.tail_mut(last.generation).map_or(0, |tail| tail.truncate(last.size));
+            freed += state.tail_mut(last.generation).map_or(0, |tail| tail.truncate(last.size, last.end));
             log.shared.checkpoints.discard(log, Garbage::Beyond(state.contents.name_of(&last).data(), last.size));
         }
         log.shared.memory.release(freed);

@@ -29,8 +29,8 @@ pub(crate) fn read(file: &dyn File, segment: &SegmentName, slot: u64) -> io::Res
         result => result?,
     }
     let field = |n: usize| i64::from_le_bytes(bytes.as_chunks().0[n]);
-    let place =
-        Place { offset: Offset(field(0)), position: field(1) as u64, max_timestamp_before: Timestamp(field(2)) };
+    let (offset, position, digest) = (Offset(field(0)), field(1) as u64, field(3) as u32);
+    let place = Place { offset, position, max_timestamp_before: Timestamp(field(2)), digest };
     Ok((encode(segment, slot, &place) == bytes).then_some(place))
 }
 
@@ -44,11 +44,12 @@ pub(crate) fn position(slot: u64) -> u64 {
 }
 
 fn encode(segment: &SegmentName, slot: u64, place: &Place) -> [u8; SLOT] {
-    // The checksum also covers where the slot belongs, so that a misplaced write cannot pass.
+    // The checksum also covers the version and where the slot belongs, so that a misplaced write cannot pass.
     let (offset, time) = (place.offset.0 as u64, place.max_timestamp_before.0 as u64);
-    let covered = [offset, place.position, time, VERSION.into(), segment.generation, slot].map(u64::to_le_bytes);
+    let covered = [offset, place.position, time, place.digest.into(), VERSION.into(), segment.generation, slot]
+        .map(u64::to_le_bytes);
     let covered = covered.as_flattened();
-    let mut bytes = *covered.first_chunk().expect("six fields are longer than a slot");
+    let mut bytes = *covered.first_chunk().expect("seven fields are longer than a slot");
     bytes[SLOT - 4..].copy_from_slice(&checksum(covered).to_le_bytes());
     bytes
 }

@@ -158,12 +158,16 @@ impl Tail {
         freed
     }
 
-    /// Ends the segment at `size`, after which it takes no appends. Returns the memory freed.
-    pub fn truncate(&mut self, size: u64) -> usize {
+    /// Ends the segment at `size` and `end`, after which it takes no appends. Returns the memory freed.
+    pub fn truncate(&mut self, size: u64, end: Offset) -> usize {
         let kept_slots = index::slots(size).saturating_sub(self.first_unindexed_slot());
         Arc::make_mut(&mut self.unindexed).truncate(kept_slots as usize);
         (self.size, self.written, self.synced) = (size, self.written.min(size), self.synced.min(size));
         self.batches.retain(|&(_, position)| position < size);
+        if self.batches.back().is_some_and(|&(offset, _)| offset >= end) {
+            // Damage hid the position of `end`.
+            self.batches.clear();
+        }
         let kept = self.chunks.partition_point(|&(position, _)| position < size);
         self.chunks.drain(kept..).map(|(_, chunk)| chunk.capacity()).sum()
     }

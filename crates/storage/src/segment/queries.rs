@@ -1,0 +1,123 @@
+//! What can be asked of a segment on disk. Every answer rests only on bytes that were checked.
+
+use std::io;
+use std::ops::{ControlFlow, Range};
+
+use sortie_host::Buffer;
+use sortie_protocol::batch::{self, Header};
+use sortie_protocol::{Offset, Timestamp};
+
+use super::{Place, Reader};
+use crate::log::{Read, Records};
+
+/// Less than this is copied, so that a fetch of many partitions does not hold a file open for each.
+const WORTH_SENDFILE: u64 = 64 << 10;
+
+/// How far a scan got.
+pub(crate) struct Scanned {
+    pub bytes: u64,
+    /// Where to go on, unless it was told to stop.
+    pub next: Option<Offset>,
+}
+
+impl Reader<'_> {
+    /// Whole batches, up to any that is damaged.
+    pub fn read(&mut self, Read { from, below, max_bytes, oversized }: Read) -> io::Result<Records> {
+        let start = self.seek(from)?;
+        let limit = start.position.saturating_add(max_bytes as u64);
+        if let Some(part) = self.in_file(&(start.position..limit)) {
+            _ = part.file.load(part.range);
+        }
+        let mut end = start;
+        while end.position < self.view.segment.size && end.offset < below {
+            let step = self.header(end).and_then(|header| {
+                let fits = end.position + header.size as u64 <= limit || (oversized && end == start);
+                fits.then(|| self.batch(end, &header, limit).map(|_| end.after(&header))).transpose()
+            });
+            match step {
+                Ok(Some(next)) => end = next,
+                Err(error) if end == start => return Err(error),
+                Ok(None) | Err(_) => break,
+            }
+        }
+        let range = start.position..self.confirm(end)?.position;
+        let (mut file, mut memory) = (self.in_file(&range), self.view.in_memory(&range));
+        if let Some(small) = file.take_if(|file| (file.size() as u64) < WORTH_SENDFILE) {
+            let mut buffer = Buffer::new(small.size(), 0);
+            buffer.append(&small.read()?);
+            memory.insert(0, (*buffer).clone());
+        }
+        Ok(Records { file, memory, size: (range.end - range.start) as usize, next: end.offset.max(from) })
+    }
+
+    /// Shows `visit` about `max_bytes` of batches from the one that holds `from`. After an error, those that it has
+    /// seen may have been damaged too.
+    pub fn scan(
+        &mut self,
+        from: Offset,
+        max_bytes: u64,
+        mut visit: impl FnMut(&Header, &[u8]) -> io::Result<ControlFlow<()>>,
+    ) -> io::Result<Scanned> {
+        let start = self.seek(from)?;
+        let (mut place, mut flow) = (start, ControlFlow::Continue(()));
+        let limit = self.view.segment.size.min(start.position.saturating_add(max_bytes));
+        while place.position < limit && flow.is_continue() {
+            let header = self.header(place)?;
+            flow = visit(&header, self.batch(place, &header, limit)?)?;
+            place = place.after(&header);
+        }
+        self.confirm(place)?;
+        Ok(Scanned { bytes: place.position - start.position, next: flow.is_continue().then_some(place.offset) })
+    }
+
+    /// The first record within `offsets` whose timestamp is at least `time`.
+    pub fn find_time(&mut self, time: Timestamp, offsets: &Range<Offset>) -> io::Result<Option<(Offset, Timestamp)>> {
+        let mut place =
+            self.last_slot_where(|place| place.max_timestamp_before < time || place.offset <= offsets.start)?;
+        let mut found = None;
+        while found.is_none() {
+            place =
+                self.walk(place, |_, header| header.max_timestamp >= time && header.end_offset() > offsets.start)?;
+            if place.position == self.view.segment.size || place.offset >= offsets.end {
+                break;
+            }
+            place = self.for_each_record(place, |record| {
+                found = (record.timestamp >= time && offsets.contains(&record.offset))
+                    .then_some((record.offset, record.timestamp));
+                if found.is_some() { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+            })?;
+        }
+        self.confirm(place).map(|_| found)
+    }
+
+    /// The largest timestamp within `offsets`, which may start inside a batch but do not end inside one.
+    pub fn max_timestamp(&mut self, offsets: &Range<Offset>) -> io::Result<Timestamp> {
+        let (mut start, end) = (self.seek(offsets.start)?, self.seek(offsets.end)?);
+        let mut largest = Place::NO_TIMESTAMP;
+        if start.offset < offsets.start && start.position < end.position {
+            start = self.for_each_record(start, |record| {
+                largest = if record.offset < offsets.start { largest } else { largest.max(record.timestamp) };
+                ControlFlow::Continue(())
+            })?;
+        }
+        if self.confirm(start)?.max_timestamp_before < self.confirm(end)?.max_timestamp_before {
+            return Ok(largest.max(end.max_timestamp_before));
+        }
+        // The segment's largest lies before the start, and hides the others from the index.
+        let start = Place { max_timestamp_before: largest, ..start };
+        let walked = self.walk(start, |place, _| place.position >= end.position)?;
+        self.confirm(Place { max_timestamp_before: end.max_timestamp_before, ..walked })?;
+        Ok(walked.max_timestamp_before)
+    }
+
+    /// Returns the place of the next batch.
+    fn for_each_record(
+        &mut self,
+        place: Place,
+        visit: impl FnMut(batch::Record<'_>) -> ControlFlow<()>,
+    ) -> io::Result<Place> {
+        let header = self.header(place)?;
+        batch::for_each_record(self.batch(place, &header, 0)?, visit).map_err(|error| self.damage(place, error))?;
+        Ok(place.after(&header))
+    }
+}
