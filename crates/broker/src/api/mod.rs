@@ -3,8 +3,6 @@
 /// Declares a family's requests: the module that handles each, and its versions.
 macro_rules! requests {
     ($($module:ident: $request:ident, $min:literal..=$max:literal;)*) => {
-        $(pub(super) mod $module;)*
-
         pub(super) const SERVED: &[super::Served] = &[$(super::Served {
             key: <sortie_protocol::messages::$request as sortie_protocol::wire::Request>::KEY,
             min: $min,

@@ -1,6 +1,20 @@
 //! Requests about the cluster, its topics and their settings.
 
+mod alter_configs;
+mod api_versions;
 mod changes;
+mod create_partitions;
+pub(super) mod create_topics;
+mod delete_topics;
+mod describe_cluster;
+mod describe_configs;
+mod describe_quorum;
+mod describe_topic_partitions;
+mod elect_leaders;
+mod incremental_alter_configs;
+mod list_config_resources;
+mod list_partition_reassignments;
+pub(super) mod metadata;
 mod resources;
 
 use super::Context;

@@ -1,5 +1,17 @@
 //! Requests about groups and their committed offsets.
 
+mod delete_groups;
+mod describe_groups;
+mod find_coordinator;
+mod heartbeat;
+mod join_group;
+mod leave_group;
+mod list_groups;
+mod offset_commit;
+mod offset_delete;
+mod offset_fetch;
+mod sync_group;
+
 use sortie_protocol::{ErrorCode, StrBytes};
 
 use super::Context;

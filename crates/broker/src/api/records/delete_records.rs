@@ -45,7 +45,9 @@ pub(super) async fn handle(cx: &Context, request: DeleteRecordsRequest) -> Delet
 async fn delete(cx: &Context, topic: &str, index: i32, offset: i64, deadline: Instant) -> Result<Offset, ErrorCode> {
     let topic = cx.topic(topic, None)?;
     let partition = topic.partition(index);
-    if topic.is_internal && partition.as_ref().err().is_none_or(|error| error.code() != ErrorCode::UnknownTopicOrPartition) {
+    if topic.is_internal
+        && partition.as_ref().err().is_none_or(|error| error.code() != ErrorCode::UnknownTopicOrPartition)
+    {
         return Err(ErrorCode::InvalidTopicException);
     }
     let partition = partition?;

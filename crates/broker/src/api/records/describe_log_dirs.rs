@@ -16,14 +16,17 @@ pub(super) async fn handle(cx: &Context, request: DescribeLogDirsRequest) -> Des
         topics.into_iter().for_each(|topic| wanted.entry(topic.topic.0).or_default().extend(topic.partitions));
         wanted
     });
-    let is_wanted = |topic, index| wanted.as_ref().is_none_or(|all| all.get(topic).is_some_and(|it| it.contains(&index)));
+    let is_wanted =
+        |topic, index| wanted.as_ref().is_none_or(|all| all.get(topic).is_some_and(|it| it.contains(&index)));
     let local = cx.broker.replicas.topics();
     let topics = local.iter().filter_map(|topic| {
-        let partitions = topic.partitions().filter(|partition| is_wanted(&topic.name, partition.id().index)).map(|partition| {
-            let described = DescribeLogDirsPartition::default().with_partition_index(partition.id().index);
-            described.with_partition_size(partition.size() as i64)
-        });
-        let topic = DescribeLogDirsTopic::default().with_name(topic.name.clone().into()).with_partitions(partitions.collect());
+        let partitions =
+            topic.partitions().filter(|partition| is_wanted(&topic.name, partition.id().index)).map(|partition| {
+                let described = DescribeLogDirsPartition::default().with_partition_index(partition.id().index);
+                described.with_partition_size(partition.size() as i64)
+            });
+        let topic =
+            DescribeLogDirsTopic::default().with_name(topic.name.clone().into()).with_partitions(partitions.collect());
         (!topic.partitions.is_empty()).then_some(topic)
     });
     let dir = &cx.broker.settings.data_dir;

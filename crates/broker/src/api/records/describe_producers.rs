@@ -16,7 +16,9 @@ pub(super) async fn handle(cx: &Context, request: DescribeProducersRequest) -> D
         let producers = if listed < MOST_PRODUCERS { producers(cx, topic, index) } else { Err(too_many()) };
         match producers.inspect(|producers| listed += producers.len()) {
             Ok(producers) => response.with_active_producers(producers),
-            Err(error) => response.with_error_code(error.code().code()).with_error_message(Some(error.to_string().into())),
+            Err(error) => {
+                response.with_error_code(error.code().code()).with_error_message(Some(error.to_string().into()))
+            }
         }
     };
     let topics = request.topics.into_iter().map(|topic| {

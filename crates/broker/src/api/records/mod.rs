@@ -1,6 +1,12 @@
 //! Requests about the records in a node's logs, and their producers.
 
+mod delete_records;
+mod describe_log_dirs;
+mod describe_producers;
 pub(crate) mod fetch;
+mod init_producer_id;
+mod list_offsets;
+mod offset_for_leader_epoch;
 pub(crate) mod produce;
 
 use sortie_protocol::messages::{FetchRequest, ProduceRequest};
