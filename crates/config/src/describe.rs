@@ -8,6 +8,9 @@ use crate::table::Row;
 use crate::{GroupConfig, Layers, Overrides, group, node, topic};
 
 const HINT_HELP: &str = "Hint. It tunes a part that only Kafka has.";
+/// Kafka takes these defaults from other settings, such as `log.retention.hours`, and lists no synonym for them.
+const NO_DEFAULT_IN_KAFKA: &[&str] =
+    &["log.flush.interval.ms", "log.retention.ms", "log.roll.jitter.ms", "log.roll.ms"];
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Described {
@@ -107,10 +110,8 @@ impl Layers<'_> {
 
     fn synonyms<T>(&self, name: &'static str, row: &Row<T>, started: &T) -> Vec<Synonym> {
         let started = Some((row.load)(started)).filter(|value| value != row.default);
-        let default = Some(row.default.to_owned()).filter(|value| !value.is_empty());
-        let fixed = [(started, Source::Started), (default, Source::Default)];
-        let fixed = fixed.into_iter().filter_map(|(value, source)| Some(Synonym { name, value: value?, source }));
-        self.changed(name).into_iter().chain(fixed).collect()
+        let started = started.map(|value| Synonym { name, value, source: Source::Started });
+        self.changed(name).into_iter().chain(started).chain(default(name, row)).collect()
     }
 
     fn changed(&self, name: &'static str) -> Vec<Synonym> {
@@ -122,8 +123,11 @@ impl Layers<'_> {
 
 impl GroupConfig {
     pub fn describe(overrides: &Overrides, wanted: Wanted) -> Vec<Described> {
-        let rows = group::ROWS.iter().filter(|row| wanted(row.name));
-        sorted(rows.map(|row| Described::of(row.name, row, Vec::from_iter(own(row, overrides, Source::Group)))))
+        let is_listed = |name| !group::UNLISTED.contains(&name) || overrides.contains_key(name);
+        sorted(group::ROWS.iter().filter(|row| is_listed(row.name) && wanted(row.name)).map(|row| {
+            let default = row.node_name.and_then(|name| default(name, row));
+            Described::of(row.name, row, own(row, overrides, Source::Group).into_iter().chain(default).collect())
+        }))
     }
 }
 
@@ -150,6 +154,11 @@ impl Described {
 
 fn own<T>(row: &Row<T>, overrides: &Overrides, source: Source) -> Option<Synonym> {
     Some(Synonym { name: row.name, value: row.kind.shown(overrides.get(row.name)?), source })
+}
+
+fn default<T>(name: &'static str, row: &Row<T>) -> Option<Synonym> {
+    let is_listed = !row.default.is_empty() && !NO_DEFAULT_IN_KAFKA.contains(&name);
+    is_listed.then(|| Synonym { name, value: row.default.to_owned(), source: Source::Default })
 }
 
 fn sorted(settings: impl Iterator<Item = Described>) -> Vec<Described> {

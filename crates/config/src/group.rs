@@ -15,30 +15,41 @@ table! {
     #[derive(Clone, Debug, PartialEq)]
     pub struct GroupConfig in ROWS {
         /// How long a member of a consumer-protocol group may be silent.
-        consumer_session_timeout: Duration, "consumer.session.timeout.ms" = "45000", millis(45_000, 60_000);
+        consumer_session_timeout: Duration, "consumer.session.timeout.ms" or "group.consumer.session.timeout.ms"
+            = "45000", millis(45_000, 60_000);
         /// How often such a member reports.
-        consumer_heartbeat_interval: Duration, "consumer.heartbeat.interval.ms" = "5000", millis(5000, 15_000);
+        consumer_heartbeat_interval: Duration, "consumer.heartbeat.interval.ms"
+            or "group.consumer.heartbeat.interval.ms" = "5000", millis(5000, 15_000);
         /// The shortest time between two assignments of such a group.
-        consumer_assignment_interval: Duration, "consumer.assignment.interval.ms" = "1000", millis(0, 15_000);
+        consumer_assignment_interval: Duration, "consumer.assignment.interval.ms"
+            or "group.consumer.assignment.interval.ms" = "1000", millis(0, 15_000);
         /// Whether those are worked out on another thread.
-        consumer_assignor_offload: bool, "consumer.assignor.offload.enable" = "true", Kind::Bool;
+        consumer_assignor_offload: bool, "consumer.assignor.offload.enable" or "group.consumer.assignor.offload.enable"
+            = "true", Kind::Bool;
 
         /// How long a member of a share group may be silent.
-        share_session_timeout: Duration, "share.session.timeout.ms" = "45000", millis(45_000, 60_000);
+        share_session_timeout: Duration, "share.session.timeout.ms" or "group.share.session.timeout.ms"
+            = "45000", millis(45_000, 60_000);
         /// How often such a member reports.
-        share_heartbeat_interval: Duration, "share.heartbeat.interval.ms" = "5000", millis(5000, 15_000);
+        share_heartbeat_interval: Duration, "share.heartbeat.interval.ms" or "group.share.heartbeat.interval.ms"
+            = "5000", millis(5000, 15_000);
         /// The shortest time between two assignments of a share group.
-        share_assignment_interval: Duration, "share.assignment.interval.ms" = "1000", millis(0, 15_000);
+        share_assignment_interval: Duration, "share.assignment.interval.ms" or "group.share.assignment.interval.ms"
+            = "1000", millis(0, 15_000);
         /// Whether those are worked out on another thread.
-        share_assignor_offload: bool, "share.assignor.offload.enable" = "true", Kind::Bool;
+        share_assignor_offload: bool, "share.assignor.offload.enable" or "group.share.assignor.offload.enable"
+            = "true", Kind::Bool;
         /// How long a member holds a record.
-        share_lock_duration: Duration, "share.record.lock.duration.ms" = "30000", millis(15_000, 60_000);
+        share_lock_duration: Duration, "share.record.lock.duration.ms" or "group.share.record.lock.duration.ms"
+            = "30000", millis(15_000, 60_000);
         /// Whether a member may extend that time.
         share_renewal: bool, "share.renew.acknowledge.enable" = "true", Kind::Bool;
         /// How many times a record is delivered.
-        share_delivery_limit: i16, "share.delivery.count.limit" = "5", count(2, 10);
+        share_delivery_limit: i16, "share.delivery.count.limit" or "group.share.delivery.count.limit"
+            = "5", count(2, 10);
         /// How many records of a partition may be held at once.
-        share_max_locks: usize, "share.partition.max.record.locks" = "2000", count(100, 4000);
+        share_max_locks: usize, "share.partition.max.record.locks" or "group.share.partition.max.record.locks"
+            = "2000", count(100, 4000);
         /// Where a share group starts to read.
         share_offset_reset: String, "share.auto.offset.reset" = "latest",
             Kind::Text(is_offset_reset, "earliest, latest, or by_duration: and an ISO 8601 duration");
@@ -52,29 +63,49 @@ table! {
         dead_letter_copies: bool, "errors.deadletterqueue.copy.record.enable" = "false", Kind::Bool;
 
         /// How long a member of a streams group may be silent.
-        streams_session_timeout: Duration, "streams.session.timeout.ms" = "45000", millis(45_000, 60_000);
+        streams_session_timeout: Duration, "streams.session.timeout.ms" or "group.streams.session.timeout.ms"
+            = "45000", millis(45_000, 60_000);
         /// How often such a member reports.
-        streams_heartbeat_interval: Duration, "streams.heartbeat.interval.ms" = "5000", millis(5000, 15_000);
+        streams_heartbeat_interval: Duration, "streams.heartbeat.interval.ms" or "group.streams.heartbeat.interval.ms"
+            = "5000", millis(5000, 15_000);
         /// The shortest time between two assignments of a streams group.
-        streams_assignment_interval: Duration, "streams.assignment.interval.ms" = "1000", millis(0, 15_000);
+        streams_assignment_interval: Duration, "streams.assignment.interval.ms"
+            or "group.streams.assignment.interval.ms" = "1000", millis(0, 15_000);
         /// Whether those are worked out on another thread.
-        streams_assignor_offload: bool, "streams.assignor.offload.enable" = "true", Kind::Bool;
+        streams_assignor_offload: bool, "streams.assignor.offload.enable" or "group.streams.assignor.offload.enable"
+            = "true", Kind::Bool;
         /// Which assignor works them out.
         streams_assignor: Option<String>, "streams.assignor.name" = "", Kind::OneOf(&["sticky"]);
         /// How long an empty streams group waits for more members.
-        streams_initial_delay: Duration, "streams.initial.rebalance.delay.ms" = "3000", millis(0, INT);
+        streams_initial_delay: Duration, "streams.initial.rebalance.delay.ms"
+            or "group.streams.initial.rebalance.delay.ms" = "3000", millis(0, INT);
         /// The standby copies of each task.
-        streams_standbys: usize, "streams.num.standby.replicas" = "0", count(0, 2);
+        streams_standbys: usize, "streams.num.standby.replicas" or "group.streams.num.standby.replicas"
+            = "0", count(0, 2);
         /// How many tasks may warm up at once.
-        streams_warmups: usize, "streams.num.warmup.replicas" = "2", count(0, 20);
+        streams_warmups: usize, "streams.num.warmup.replicas" or "group.streams.num.warmup.replicas"
+            = "2", count(0, 20);
         /// How far behind a member may be on a task, and still be given it.
-        streams_recovery_lag: i64, "streams.acceptable.recovery.lag" = "10000", count(0, LONG);
+        streams_recovery_lag: i64, "streams.acceptable.recovery.lag" or "group.streams.acceptable.recovery.lag"
+            = "10000", count(0, LONG);
         /// How often members report how far their tasks are.
-        streams_offset_interval: Duration, "streams.task.offset.interval.ms" = "60000", millis(15_000, INT);
+        streams_offset_interval: Duration, "streams.task.offset.interval.ms" or "group.streams.task.offset.interval.ms"
+            = "60000", millis(15_000, INT);
         /// The tags of members by which standby copies are spread.
-        streams_rack_tags: Vec<String>, "streams.rack.aware.assignment.tags" = "", Kind::List;
+        streams_rack_tags: Vec<String>, "streams.rack.aware.assignment.tags"
+            or "group.streams.rack.aware.assignment.tags" = "", Kind::List;
     }
 }
+
+/// As in Kafka, these are described only where they are set.
+pub(crate) const UNLISTED: &[&str] = &[
+    "consumer.assignor.offload.enable",
+    "share.assignor.offload.enable",
+    "streams.acceptable.recovery.lag",
+    "streams.assignor.offload.enable",
+    "streams.num.warmup.replicas",
+    "streams.task.offset.interval.ms",
+];
 
 impl GroupConfig {
     /// The defaults with a group's own settings on top, if those are valid.

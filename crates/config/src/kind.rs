@@ -113,7 +113,10 @@ impl Kind {
             ConfigType::Double => text.parse::<f64>().ok().map(|number| format!("{number:?}")),
             ConfigType::List => {
                 let mut seen = std::collections::BTreeSet::new();
-                Some(Vec::from_iter(items(text).filter(|item| seen.insert(*item))).join(","))
+                Some(
+                    Vec::from_iter(items(text).filter(|item| seen.insert(*item) || matches!(self, Self::Replicas)))
+                        .join(","),
+                )
             }
             ConfigType::String => None,
         };

@@ -9,7 +9,7 @@ use crate::sources::nearest;
 
 pub(crate) struct Row<T> {
     pub name: &'static str,
-    /// For a topic setting, Kafka's name for the node setting that gives its default.
+    /// For a topic or group setting, Kafka's name for the node setting that gives its default.
     pub node_name: Option<&'static str>,
     pub default: &'static str,
     pub kind: Kind,

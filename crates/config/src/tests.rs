@@ -200,7 +200,7 @@ fn each_layer_wins_over_the_next_and_a_description_says_which_did() {
         assert_eq!((find(name).value.as_deref(), find(name).source), (Some(value), source), "{name}");
     }
     let values = Vec::from_iter(find("segment.ms").synonyms.iter().map(|synonym| &*synonym.value));
-    assert_eq!(values, ["1", "2", "3", "4", "604800000"]);
+    assert_eq!(values, ["1", "2", "3", "4"]);
 }
 
 #[test]

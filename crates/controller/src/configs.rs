@@ -79,7 +79,7 @@ impl Alteration {
                 Edit::Set(value) => value.clone(),
                 Edit::Append(value) => {
                     let mut list = list()?;
-                    for item in items(value) {
+                    for item in value.split(',').map(str::trim) {
                         list.extend((!list.contains(&item)).then_some(item));
                     }
                     list.join(",")

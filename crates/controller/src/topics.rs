@@ -59,6 +59,12 @@ impl NewTopic {
         if self.name == "__cluster_metadata" {
             return Err(reserved(&self.name));
         }
+        check_topic_size(self.partitions.map_or(self.assignments.len(), |count| count.max(0) as usize))?;
+        check_bytes(self.overrides.iter().map(|(name, value)| name.len() + value.len()).sum())
+    }
+
+    /// Kafka looks at this only once it knows that the topic is new and its settings are valid.
+    fn check_counts(&self) -> Result<(), ApiError> {
         if !self.assignments.is_empty() && (self.partitions.is_some() || self.factor.is_some()) {
             let message = "with a replica assignment, the partition count and the replication factor must both be -1";
             return Err(ApiError::new(ErrorCode::InvalidRequest, message));
@@ -71,8 +77,7 @@ impl NewTopic {
             let message = "the number of partitions must be at least 1, or -1 for the default";
             return Err(ApiError::new(ErrorCode::InvalidPartitions, message));
         }
-        check_topic_size(self.partitions.map_or(self.assignments.len(), |count| count as usize))?;
-        check_bytes(self.overrides.iter().map(|(name, value)| name.len() + value.len()).sum())
+        Ok(())
     }
 }
 
@@ -117,6 +122,7 @@ impl Decision<'_> {
             None => {}
         }
         let config = self.topic_defaults().with(&new.overrides)?;
+        new.check_counts()?;
         let placed_by_hand = !new.assignments.is_empty();
         let by_hand = placed_by_hand.then(|| self.check_assignments(new)).transpose()?;
         let (partitions, factor) = match &by_hand {

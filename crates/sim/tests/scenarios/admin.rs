@@ -248,6 +248,8 @@ fn create_topics_refuses_mistakes_and_validates_without_creating() {
             (topic("wrong", 1, &[("no.such.name", "1")]), InvalidConfig),
             (topic("wrong", 1, &[("retention.ms", "soon")]), InvalidConfig),
             (null_value, InvalidConfig),
+            (topic("dotted.name", 0, &[]), TopicAlreadyExists),
+            (topic("wrong", 0, &[("retention.ms", "soon")]), InvalidConfig),
             (placed(1, &[(0, &[node])]), InvalidRequest),
             (placed(-1, &[(1, &[node])]), InvalidReplicaAssignment),
             (placed(-1, &[(0, &[node]), (0, &[node])]), InvalidReplicaAssignment),
@@ -279,6 +281,7 @@ fn delete_topics_takes_a_name_or_an_id_but_not_both() {
         assert_eq!(delete(broker, &[(name, id)]).await, [Some(InvalidRequest)]);
         assert_eq!(delete(broker, &[(None, Uuid::nil())]).await, [Some(InvalidRequest)]);
         assert_eq!(delete(broker, &[(None, id), (None, id)]).await, [Some(InvalidRequest)]);
+        assert_eq!(delete(broker, &[(name, Uuid::nil()), (None, id)]).await, [Some(InvalidRequest)]);
         assert_eq!(delete(broker, &[(None, id)]).await, [None]);
         assert_eq!(delete(broker, &[(None, id)]).await, [Some(UnknownTopicId)]);
     });

@@ -83,7 +83,7 @@ fn a_setting_is_described_with_its_layers_at_every_version() {
             let result = broker.call_at(version, &request).await.unwrap().results.remove(0);
             let [config] = &result.configs[..] else { panic!("{result:?}") };
             let layers = Vec::from_iter(config.synonyms.iter().map(|it| (it.source, it.value.as_deref().unwrap())));
-            assert_eq!(layers, [(1, "1000"), (2, "2000"), (3, "3000"), (4, "4000"), (5, "604800000")]);
+            assert_eq!(layers, [(1, "1000"), (2, "2000"), (3, "3000"), (4, "4000")]);
             assert_eq!(config.documentation.as_ref().is_some_and(|help| !help.is_empty()), version >= 3);
         }
         assert_eq!(describe(broker, CLUSTER, &[]).await.configs.len(), 1);
@@ -133,6 +133,7 @@ fn each_mistake_gets_its_own_error_and_the_rest_of_the_request_goes_through() {
             (ORDERS, &[set("retention.ms", &long)], InvalidConfig),
             (ORDERS, &[("retention.ms", 0, None)], InvalidRequest),
             (ORDERS, &[("retention.ms", 2, Some("1"))], InvalidConfig),
+            (ORDERS, &[("cleanup.policy", 2, Some(""))], InvalidConfig),
             (ORDERS, &[("retention.ms", 9, Some("1"))], InvalidRequest),
             (CLUSTER, &[set("num.partitions", "2")], InvalidRequest),
             (CLUSTER, &[set("log.retention.hours", "2")], InvalidRequest),
@@ -141,7 +142,7 @@ fn each_mistake_gets_its_own_error_and_the_rest_of_the_request_goes_through() {
             ((4, "1"), &[set("min.insync.replicas", "2")], InvalidConfig),
             ((4, "2"), &[set("log.retention.ms", "2")], InvalidRequest),
             (GROUP, &[set("consumer.session.timeout.ms", "1")], InvalidConfig),
-            ((8, "1"), &[set("root", "DEBUG")], InvalidRequest),
+            ((8, "1"), &[set("root", "DEBUG")], InvalidConfig),
             ((99, "orders"), &[good], InvalidRequest),
         ];
         for (number, &(resource, edits, expected)) in (1..).zip(cases) {

@@ -76,10 +76,11 @@ fn describe(cx: &Context, topic: &CreatableTopic, created: &CreatedTopic) -> Res
     let image = cx.broker.replicas.image();
     let layers = image.configs().layers(&cx.broker.settings, Some(cx.broker.me.id));
     let settings = layers.describe_topic(&overrides, created.min_insync, &|_| true);
+    // Kafka gives a topic's own values back as they were spelled.
     let configs = settings.into_iter().map(|setting| {
         CreatableTopicConfigs::default()
             .with_name(setting.name.into())
-            .with_value(setting.value.map(Into::into))
+            .with_value(overrides.get(setting.name).cloned().or(setting.value).map(Into::into))
             .with_config_source(setting.source as i8)
     });
     Ok(CreatableTopicResult::default()

@@ -9,7 +9,7 @@ use sortie_protocol::messages::{DeleteTopicsRequest, DeleteTopicsResponse, Topic
 use sortie_protocol::{ApiError, ErrorCode, TopicId};
 
 use super::Context;
-use super::changes::{current_image, deadline, once_each, take_effect};
+use super::changes::{current_image, deadline, once_each, take_effect, tally};
 
 pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> DeleteTopicsResponse {
     let deadline = deadline(cx, request.timeout_ms);
@@ -21,20 +21,24 @@ pub(super) async fn handle(cx: &Context, request: DeleteTopicsRequest) -> Delete
     let found = wanted.iter().map(|(wanted, once)| find(image.as_ref().map_err(ApiError::clone)?, wanted, once));
     let found: Vec<_> = found.collect();
 
-    // One topic may have been asked for both by name and by id.
-    let mut outcomes: BTreeMap<_, _> = found.iter().flatten().map(|topic| (topic.id, Ok(()))).collect();
-    if !outcomes.is_empty() {
-        let ids: Vec<_> = outcomes.keys().copied().collect();
-        outcomes.extend(ids.clone().into_iter().zip(cx.broker.cluster.delete_topics(ids, deadline).await));
-        take_effect(cx).await;
-    }
+    let counts = tally(found.iter().flatten().map(|topic| topic.id));
+    let ids = Vec::from_iter(counts.iter().filter(|(_, count)| **count == 1).map(|(&id, _)| id));
+    let outcomes =
+        BTreeMap::from_iter(ids.clone().into_iter().zip(cx.broker.cluster.delete_topics(ids, deadline).await));
+    take_effect(cx).await;
 
-    let results = wanted.iter().zip(found).map(|((wanted, _), topic)| {
+    // A topic that was asked for both by name and by id gets one answer.
+    let twice = || Err(ApiError::new(ErrorCode::InvalidRequest, "the request gives this topic by name and by id"));
+    let is_answered = |wanted: &DeleteTopicState, topic: &Result<&Topic, _>| {
+        wanted.name.is_some() || !topic.as_ref().is_ok_and(|topic| counts[&topic.id] > 1)
+    };
+    let results = wanted.iter().zip(found).filter(|((wanted, _), topic)| is_answered(wanted, topic));
+    let results = results.map(|((wanted, _), topic)| {
         let (name, id) = match topic {
             Ok(topic) => (Some(TopicName(topic.name.clone().into())), topic.id.0),
             Err(_) => (wanted.name.clone(), wanted.topic_id),
         };
-        let error = topic.and_then(|topic| outcomes[&topic.id].clone()).err();
+        let error = topic.and_then(|topic| outcomes.get(&topic.id).cloned().unwrap_or_else(twice)).err();
         DeletableTopicResult::default()
             .with_name(name)
             .with_topic_id(id)

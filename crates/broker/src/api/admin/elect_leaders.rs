@@ -1,4 +1,4 @@
-//! ElectLeaders: gives partitions to their first replicas or, from v1, holds unclean elections for those with no leader.
+//! ElectLeaders: gives partitions to their first replicas or, from v1, holds unclean elections where none leads.
 //!
 //! A null list means all partitions, and then those that need no election are left out of the answer.
 

@@ -115,7 +115,7 @@ async fn by_name(cx: &Context, wanted: &[MetadataRequestTopic], may_create: bool
 }
 
 fn is_valid(name: &str) -> bool {
-    NewTopic::named(name).check().is_ok()
+    check_topic_name(name).is_ok()
 }
 
 /// Brings this node's image up to date, and says whether it could.

@@ -47,20 +47,24 @@ pub(super) async fn alter(cx: &Context, wishes: Vec<Wish<'_>>, replaces: bool, v
         if counts[&(wish.kind, wish.name)] > 1 {
             return Err(invalid("the request names this resource more than once"));
         }
-        Ok(Alteration { edits: edits(wish)?, target: target(cx, wish)?, replaces })
+        Ok(Alteration { edits: edits(wish)?, target: target(cx, wish, replaces)?, replaces })
     });
     let outcomes = cx.broker.cluster.alter_configs(alterations.collect(), validate_only, deadline(cx, 0)).await;
     take_effect(cx).await;
     outcomes
 }
 
-fn target(cx: &Context, &Wish { kind, name, .. }: &Wish) -> Result<Target, ApiError> {
+fn target(cx: &Context, &Wish { kind, name, .. }: &Wish, replaces: bool) -> Result<Target, ApiError> {
     match kind {
         TOPIC => Ok(Target::Topic(name.to_owned())),
         BROKER if name.is_empty() => Ok(Target::Other(Scope::Cluster)),
         BROKER => check_is_me(cx, name).map(|()| Target::Other(Scope::Node(cx.broker.me.id))),
         GROUP => Ok(Target::Other(Scope::Group(name.to_owned()))),
-        BROKER_LOGGER => Err(invalid("how much a node logs is set at its start, by log.level")),
+        BROKER_LOGGER => {
+            let code = if replaces { ErrorCode::InvalidRequest } else { ErrorCode::InvalidConfig };
+            check_is_me(cx, name)
+                .and(Err(ApiError::new(code, "how much a node logs is set at its start, by log.level")))
+        }
         CLIENT_METRICS => Err(invalid("Sortie does not collect the metrics of clients")),
         _ => Err(invalid(format!("there is no resource type {kind}"))),
     }
