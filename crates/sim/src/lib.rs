@@ -7,10 +7,11 @@
 //! |---|---|
 //! | `SORTIE_SEED=7` | runs only that seed |
 //! | `SORTIE_SEED=100..400` | runs those seeds |
+//! | `SORTIE_SOAK=30m` | runs fresh seeds for that long, in a test that can soak |
 //! | `SORTIE_SIM_LOG=info,sortie_cluster=debug` | prints the nodes' logs, with simulated time |
 
 mod disk;
-mod history;
+mod logging;
 mod machine;
 mod net;
 mod process;
@@ -22,9 +23,8 @@ mod world;
 
 pub use disk::DiskFault;
 pub use fastrand::Rng;
-pub use history::{Anomaly, History, Value};
 pub use machine::{EPOCH_MS, Machine};
 pub use net::Traffic;
-pub use run::{run, seeds};
+pub use run::{run, seeds, soak_seeds};
 pub use trace::Trace;
 pub use world::World;

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::future::Future;
 use std::sync::Arc;
+use std::time::Duration;
 
 use fastrand::Rng;
 use parking_lot::Mutex;
@@ -27,6 +28,7 @@ pub(crate) struct Hardware {
     pub(crate) drive: Mutex<Drive>,
     pub(crate) randomness: Mutex<Rng>,
     pub(crate) delays: Mutex<Rng>,
+    pub(crate) slowness: Mutex<Duration>,
     pub(crate) stalled: watch::Sender<Vec<Queue>>,
     process: Mutex<Option<Arc<Process>>>,
     clock_shift_ms: Mutex<i64>,
@@ -43,6 +45,7 @@ impl Machine {
             drive: Mutex::new(Drive::new(rng("power cuts"))),
             randomness: Mutex::new(rng("randomness")),
             delays: Mutex::new(rng("disk delays")),
+            slowness: Mutex::default(),
             stalled: watch::Sender::default(),
             process: Mutex::default(),
             clock_shift_ms: Mutex::default(),
@@ -127,13 +130,41 @@ impl Machine {
         }
     }
 
+    /// Each piece of blocking work that is queued takes longer by half of `most` to all of it, until a later call says otherwise.
+    pub fn slow_disk(&self, most: Duration) {
+        if std::mem::replace(&mut *self.0.slowness.lock(), most) != most {
+            tracing::info!("slowing the disk of {self} by up to {most:?}");
+        }
+    }
+
+    /// Lets files grow by only this many more bytes; with `None`, without limit. Removing a file frees nothing.
+    pub fn limit_disk(&self, room: Option<u64>) {
+        if std::mem::replace(&mut self.0.drive.lock().room, room).is_some() != room.is_some() {
+            tracing::info!("leaving {self} room for {room:?} bytes");
+        }
+    }
+
+    /// The path and size of every file.
+    pub fn files(&self) -> Vec<(String, u64)> {
+        self.0.drive.lock().files()
+    }
+
+    /// Changes one bit of a file where it lies, without syncing anything.
+    pub fn flip_bit(&self, path: &str, bit: u64) {
+        tracing::info!("flipping a bit of {path} on {self}, in byte {}", bit / 8);
+        self.0.drive.lock().flip_bit(path, bit);
+    }
+
     /// The disk as an operator sees it, to inspect or damage. Planted faults ignore what is done through this.
     pub fn disk(&self) -> Arc<dyn Disk> {
         Arc::new(Mount::for_operator(self))
     }
 
     pub fn shift_clock(&self, by_ms: i64) {
-        *self.0.clock_shift_ms.lock() += by_ms;
+        tracing::info!("shifting the clock of {self} by {by_ms} ms");
+        let mut shift_ms = self.0.clock_shift_ms.lock();
+        *shift_ms += by_ms;
+        self.0.world.note_clock_shift(*shift_ms);
     }
 
     /// Why processes have halted themselves since the last call.
@@ -158,8 +189,8 @@ impl Machine {
         self.0.index
     }
 
-    pub(crate) fn wall_ms(&self) -> i64 {
-        EPOCH_MS + self.0.world.recorder().elapsed_ms() as i64 + *self.0.clock_shift_ms.lock()
+    pub fn wall_ms(&self) -> i64 {
+        self.0.world.wall_ms() + *self.0.clock_shift_ms.lock()
     }
 }
 

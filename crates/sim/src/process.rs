@@ -89,7 +89,9 @@ impl Process {
     /// Mostly a millisecond or two, and now and then long enough for much else to happen first.
     fn disk_delay(&self) -> Duration {
         let mut rng = self.machine.0.delays.lock();
-        Duration::from_millis(if rng.u32(..50) == 0 { rng.u64(5..60) } else { rng.u64(0..3) })
+        let slowness = Some(*self.machine.0.slowness.lock()).filter(|most| !most.is_zero());
+        let extra = slowness.map_or(Duration::ZERO, |most| most.mul_f32(0.5 + rng.f32() / 2.0));
+        extra + Duration::from_millis(if rng.u32(..50) == 0 { rng.u64(5..60) } else { rng.u64(0..3) })
     }
 }
 

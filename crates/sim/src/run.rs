@@ -1,18 +1,12 @@
 //! Runs one seed, and says how to run it again if it fails.
 
 use std::ops::Range;
-use std::time::Duration;
-use std::{env, fmt, panic, thread};
+use std::time::{Duration, Instant};
+use std::{env, panic, thread};
 
 use tokio::runtime::{Builder, Runtime};
-use tokio::time::Instant;
-use tracing::subscriber::DefaultGuard;
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::fmt::format::Writer;
-use tracing_subscriber::fmt::time::FormatTime;
-use tracing_subscriber::layer::SubscriberExt;
 
-use crate::{Trace, World};
+use crate::{Trace, World, logging};
 
 /// Simulated time after which a test is taken to be stuck.
 const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
@@ -21,8 +15,8 @@ const TIME_LIMIT: Duration = Duration::from_secs(30 * 60);
 pub fn run(seed: u64, test: impl AsyncFnOnce(World)) -> Trace {
     let _hint = ReplayHint(seed);
     runtime(seed).block_on(async {
-        let _log = log();
         let world = World::new(seed);
+        let _logging = logging::start(world.lines().clone());
         tokio::select! {
             biased;
             cause = world.failure() => panic::resume_unwind(cause),
@@ -41,6 +35,17 @@ pub fn seeds(usual: u64) -> Range<u64> {
         Some((first, end)) => number(first)..number(end),
         None => number(&wanted)..number(&wanted) + 1,
     }
+}
+
+/// The same, unless `SORTIE_SOAK` gives a time. Then it is a series of fresh seeds, which ends when that has passed.
+#[expect(clippy::disallowed_methods, reason = "the real clock only chooses which seeds are run")]
+pub fn soak_seeds(usual: u64) -> impl Iterator<Item = u64> {
+    let time = env::var("SORTIE_SOAK").ok().filter(|_| env::var("SORTIE_SEED").is_err());
+    let time = time.map(|time| humantime::parse_duration(&time).expect("SORTIE_SOAK is a time, such as 30m"));
+    let seeds = if time.is_some() { fastrand::u64(..1 << 40)..u64::MAX } else { seeds(usual) };
+    println!("seeds from {} on", seeds.start);
+    let began = Instant::now();
+    seeds.take_while(move |_| time.is_none_or(|time| began.elapsed() < time))
 }
 
 #[cfg_attr(not(tokio_unstable), expect(unused_variables))]
@@ -65,20 +70,5 @@ impl Drop for ReplayHint {
             eprintln!("seed {seed} failed. To replay it:");
             eprintln!("  SORTIE_SEED={seed} SORTIE_SIM_LOG=info cargo test -p {package} -- --exact {test}");
         }
-    }
-}
-
-fn log() -> Option<DefaultGuard> {
-    let targets: Targets = env::var("SORTIE_SIM_LOG").ok()?.parse().expect("SORTIE_SIM_LOG is a list of log levels");
-    let targets = targets.with_target("sortie_sim", tracing::Level::INFO);
-    let lines = tracing_subscriber::fmt::layer().with_timer(Elapsed(Instant::now())).with_test_writer();
-    Some(tracing::subscriber::set_default(tracing_subscriber::registry().with(lines).with(targets)))
-}
-
-struct Elapsed(Instant);
-
-impl FormatTime for Elapsed {
-    fn format_time(&self, out: &mut Writer<'_>) -> fmt::Result {
-        write!(out, "{:8.3}", self.0.elapsed().as_secs_f64())
     }
 }

@@ -83,6 +83,30 @@ fn data_whose_sync_failed_is_readable_until_the_power_fails() {
 }
 
 #[test]
+fn a_full_disk_takes_part_of_a_write_and_still_lets_bytes_be_overwritten() {
+    run(0, async |world| {
+        let machine = world.machine("a");
+        let file = machine.disk().open_or_create("file").unwrap();
+        machine.limit_disk(Some(3));
+        assert_eq!(file.write_at(0, b"data").unwrap_err().kind(), ErrorKind::StorageFull);
+        file.write_at(0, b"c").unwrap();
+        assert_eq!(contents(&*machine.disk(), "file").unwrap(), b"cat");
+    });
+}
+
+#[test]
+fn a_flipped_bit_outlasts_a_power_cut() {
+    run(0, async |world| {
+        let machine = world.machine("a");
+        let (disk, file) = (machine.disk(), machine.disk().open_or_create("file").unwrap());
+        file.write_at(0, &[0; 2]).and(file.sync()).and(disk.sync_dir("")).unwrap();
+        machine.flip_bit("file", 9);
+        machine.cut_power();
+        assert_eq!((machine.files(), contents(&*disk, "file").unwrap()), (vec![("file".into(), 2)], vec![0, 2]));
+    });
+}
+
+#[test]
 fn an_open_file_outlives_its_name() {
     run(0, async |world| {
         let disk = world.machine("a").disk();

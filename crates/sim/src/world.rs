@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 use std::time::Duration;
 
 use fastrand::Rng;
@@ -9,9 +10,10 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
+use crate::logging::Lines;
 use crate::net::{Block, Network};
 use crate::trace::Recorder;
-use crate::{Machine, Trace, Traffic};
+use crate::{EPOCH_MS, Machine, Trace, Traffic};
 
 /// The clock advances only when every task waits, so this many polls at one instant mean that some task never will.
 const MOST_POLLS_AT_ONCE: u32 = 2_000_000;
@@ -25,6 +27,8 @@ struct Shared {
     recorder: Arc<Recorder>,
     network: Arc<Mutex<Network>>,
     machines: Mutex<Vec<Machine>>,
+    lines: Lines,
+    furthest_shift_ms: AtomicI64,
     polls: Mutex<(Instant, u32)>,
     failure: Mutex<Option<Box<dyn Any + Send>>>,
     failed: Notify,
@@ -38,6 +42,8 @@ impl World {
             network: Arc::new(Mutex::new(Network::new(stream(seed, "latency"), recorder.clone()))),
             recorder,
             machines: Mutex::default(),
+            lines: Lines::default(),
+            furthest_shift_ms: AtomicI64::new(0),
             polls: Mutex::new((Instant::now(), 0)),
             failure: Mutex::default(),
             failed: Notify::new(),
@@ -61,6 +67,21 @@ impl World {
         tokio::time::sleep(duration).await;
     }
 
+    /// The true time.
+    pub fn wall_ms(&self) -> i64 {
+        EPOCH_MS + self.recorder().elapsed_ms() as i64
+    }
+
+    /// No machine's clock has shown a later time than this.
+    pub fn latest_wall_ms(&self) -> i64 {
+        self.wall_ms() + self.0.furthest_shift_ms.load(Relaxed)
+    }
+
+    /// How many of the messages that have been logged so far, at any level down to debug, contain `text`.
+    pub fn logged(&self, text: &str) -> usize {
+        self.lines().0.lock().iter().filter(|line| line.contains(text)).count()
+    }
+
     /// Loses what `from` sends to `to`, in that direction only. Connections that lost bytes are reset when it heals.
     pub fn cut(&self, from: &Machine, to: &Machine) {
         tracing::info!("cutting {from} -> {to}");
@@ -73,6 +94,12 @@ impl World {
         self.network().lock().block(from.index(), to.index(), traffic, Block::Hold);
     }
 
+    /// Adds up to `most` to the latency of each packet from `from` to `to`, until the link heals.
+    pub fn slow_down(&self, from: &Machine, to: &Machine, most: Duration) {
+        tracing::info!("slowing {from} -> {to} by up to {most:?}");
+        self.network().lock().slow_down((from.index(), to.index()), most);
+    }
+
     pub fn heal(&self, from: &Machine, to: &Machine) {
         tracing::info!("healing {from} -> {to}");
         self.network().lock().heal(|link| link == (from.index(), to.index()));
@@ -81,6 +108,14 @@ impl World {
     pub fn heal_all(&self) {
         tracing::info!("healing every link");
         self.network().lock().heal(|_| true);
+    }
+
+    pub(crate) fn lines(&self) -> &Lines {
+        &self.0.lines
+    }
+
+    pub(crate) fn note_clock_shift(&self, shift_ms: i64) {
+        self.0.furthest_shift_ms.fetch_max(shift_ms, Relaxed);
     }
 
     pub(crate) fn network(&self) -> &Arc<Mutex<Network>> {

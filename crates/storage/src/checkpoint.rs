@@ -157,6 +157,7 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
     host.blocking(Queue::Write, move |disk| manifest::save(disk, &bytes)).await?;
     journal.free_to(cursor);
     checkpoints.finished.send_replace(number);
+    tracing::debug!("took checkpoint {number}");
 
     // Only now are these batches sure to stay where they are, so an index can never describe others.
     let write = move |disk: &dyn Disk| {

@@ -149,6 +149,7 @@ impl Log {
 
 /// Syncs a log's pending bytes in its segment, and then lets the journal record only where they are.
 pub(crate) fn bypass(log: &Arc<Log>) {
+    tracing::debug!("partition {} bypasses the journal", log.partition());
     let (host, log) = (&log.shared.host, log.clone());
     let task = host.spawn(async move {
         log.flush(Flush::SyncedBlocks).await;

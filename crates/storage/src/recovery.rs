@@ -68,6 +68,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
         let end =
             head.ring.replay(&*file, head.cursor, head.synced_to, |round| replay(&shared, &head, &mut logs, round))?;
         if end == End::Torn {
+            tracing::debug!("the journal ends in a torn round");
             *shared.checkpoints.last_stop.lock() = Some(head.stop.max(LastStop::CrashWithTornRound));
         }
         let next_number = shared.next_number.load(Relaxed).next_multiple_of(NUMBER_GAP) + NUMBER_GAP;

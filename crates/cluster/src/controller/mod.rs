@@ -108,6 +108,7 @@ fn decide(decision: &mut Decision<'_>, command: Command) -> Vec<u8> {
             Vec::new()
         }
         Command::ElectByLogs(comparisons) => {
+            tracing::debug!("electing whichever replica has the best log, for {} partitions", comparisons.len());
             comparisons.iter().for_each(|(comparison, ends)| decision.elect_by_logs(comparison, ends));
             Vec::new()
         }

@@ -79,11 +79,13 @@ impl Partition {
             if cut.offset() < log.high_watermark() {
                 tracing::warn!("partition {} loses committed records from offset {} on", self.id, cut.offset());
             }
+            tracing::debug!("partition {} is truncated to offset {}", self.id, cut.offset());
             log.truncate(cut);
         });
     }
 
     pub(crate) fn restart(&self, epoch: LeaderEpoch, start: Offset, time: Option<Timestamp>, producers: Producers) {
+        tracing::debug!("partition {} begins again at offset {start}", self.id);
         self.following(epoch, |log| begin_at(log, start, time, producers));
     }
 }

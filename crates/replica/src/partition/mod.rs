@@ -117,6 +117,9 @@ impl Partition {
             state.epoch = metadata.leader_epoch;
             let role = match leader {
                 Some(leader) if leader == self.node.me.id => {
+                    if state.epoch > LeaderEpoch(0) {
+                        tracing::debug!("node {leader} takes over partition {} in epoch {}", self.id, state.epoch);
+                    }
                     let decisions = Leader::new(leader, state.epoch, log.high_watermark(), log.end(), assignment);
                     Role::Leader(Box::new(Leading::new(decisions)))
                 }

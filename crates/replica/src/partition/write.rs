@@ -72,6 +72,7 @@ impl Partition {
             };
             ApiError::new(code, error.to_string())
         })?;
+        let earlier = earlier.inspect(|at| tracing::debug!("a batch is a retry of offset {} of {}", at.base, self.id));
         let written = earlier.unwrap_or_else(|| log.append_new(batch.header, &batch.bytes, leader_epoch, now));
         leading.senders.fire();
         let (base, end, max_timestamp) = (written.base, written.end(), written.max_timestamp);

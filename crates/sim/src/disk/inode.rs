@@ -46,6 +46,12 @@ impl Inode {
         resize(&mut self.durable, self.cached.len());
     }
 
+    pub(super) fn flip_bit(&mut self, bit: usize) {
+        for byte in [&mut self.cached, &mut self.durable].into_iter().filter_map(|bytes| bytes.get_mut(bit / 8)) {
+            *byte ^= 1 << (bit % 8);
+        }
+    }
+
     pub(super) fn forget_unsynced(&mut self) {
         self.unsynced.clear();
     }

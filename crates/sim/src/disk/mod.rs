@@ -34,6 +34,8 @@ pub(crate) struct Drive {
     rng: Rng,
     locked: bool,
     planted: Option<Planted>,
+    /// By how many bytes files can still grow.
+    pub(crate) room: Option<u64>,
 }
 
 struct Planted {
@@ -44,7 +46,7 @@ struct Planted {
 
 impl Drive {
     pub(crate) fn new(rng: Rng) -> Self {
-        Self { tree: Tree::new(), rng, locked: false, planted: None }
+        Self { tree: Tree::new(), rng, locked: false, planted: None, room: None }
     }
 
     pub(crate) fn lose_power(&mut self) {
@@ -65,6 +67,29 @@ impl Drive {
 
     pub(crate) fn defuse(&mut self) -> bool {
         self.planted.take().is_some()
+    }
+
+    pub(crate) fn files(&self) -> Vec<(String, u64)> {
+        let (mut files, mut unvisited) = (Vec::new(), self.tree.list("").unwrap_or_default());
+        while let Some(path) = unvisited.pop() {
+            match self.tree.file(&path) {
+                Ok(inode) => files.push((path, inode.lock().contents().len() as u64)),
+                Err(_) => unvisited.extend(self.tree.list(&path).iter().flatten().map(|name| format!("{path}/{name}"))),
+            }
+        }
+        files
+    }
+
+    pub(crate) fn flip_bit(&mut self, path: &str, bit: u64) {
+        self.tree.file(path).expect("the file exists").lock().flip_bit(bit as usize);
+    }
+
+    /// How many of a write's bytes there is room for, if the first `inside` of them overwrite others.
+    fn allot(&mut self, bytes: usize, inside: u64) -> usize {
+        let Some(room) = &mut self.room else { return bytes };
+        let allotted = (bytes as u64).min(inside + *room);
+        *room -= allotted.saturating_sub(inside);
+        allotted as usize
     }
 
     fn fault_due(&mut self, failure: Option<DiskFault>, path: &str) -> Option<DiskFault> {
@@ -227,8 +252,10 @@ impl File for OpenFile {
     fn write_at(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
         self.mount.record("write", &self.path, position, bytes)?;
         let fails = self.mount.tempt(Some(DiskFault::FailWrite), &self.path);
-        self.inode.lock().write(position as usize, if fails { &bytes[..bytes.len() / 2] } else { bytes });
-        if fails { Err(naming(&self.path, ErrorKind::StorageFull)) } else { Ok(()) }
+        let inside = (self.inode.lock().contents().len() as u64).saturating_sub(position);
+        let written = self.mount.machine.0.drive.lock().allot(bytes.len() >> u8::from(fails), inside);
+        self.inode.lock().write(position as usize, &bytes[..written]);
+        if fails || written < bytes.len() { Err(naming(&self.path, ErrorKind::StorageFull)) } else { Ok(()) }
     }
 
     fn set_size(&self, size: u64) -> io::Result<()> {

@@ -219,8 +219,8 @@ impl Connection {
     }
 
     fn send(&mut self, from: usize, packet: Packet, wires: &mut Wires) {
+        let arrival = Instant::now() + wires.latency_of(self.link_to(1 - from));
         let to = &mut self.ends[1 - from];
-        let arrival = Instant::now() + wires.latency();
         to.incoming.push_back((to.incoming.back().map_or(arrival, |(last, _)| arrival.max(*last)), packet));
         if to.incoming.len() == 1 {
             to.reader.take().into_iter().for_each(Waker::wake);

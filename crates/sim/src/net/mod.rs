@@ -48,6 +48,7 @@ struct Wires {
     recorder: Arc<Recorder>,
     powered: Vec<bool>,
     blocked: BTreeMap<Link, Blockage>,
+    slow: BTreeMap<Link, Duration>,
 }
 
 #[derive(Clone, Copy)]
@@ -70,6 +71,10 @@ impl Wires {
         Duration::from_millis(if self.rng.u32(..100) == 0 { self.rng.u64(5..40) } else { self.rng.u64(1..3) })
     }
 
+    fn latency_of(&mut self, link: Link) -> Duration {
+        self.latency() + self.slow.get(&link).map_or(Duration::ZERO, |most| most.mul_f32(self.rng.f32()))
+    }
+
     fn blockage(&self, link: Link, opening: &[u8]) -> Option<&Blockage> {
         self.blocked.get(&link).filter(|blockage| match blockage.traffic {
             Traffic::All => true,
@@ -85,7 +90,7 @@ impl Wires {
 
 impl Network {
     pub(crate) fn new(rng: Rng, recorder: Arc<Recorder>) -> Self {
-        let wires = Wires { rng, recorder, powered: Vec::new(), blocked: BTreeMap::new() };
+        let wires = Wires { rng, recorder, powered: Vec::new(), blocked: BTreeMap::new(), slow: BTreeMap::new() };
         Self { names: Vec::new(), wires, ports: BTreeMap::new(), connections: BTreeMap::new(), last_id: 0 }
     }
 
@@ -113,7 +118,12 @@ impl Network {
         self.wires.blocked.insert((from, to), Blockage { block, traffic, since });
     }
 
+    pub(crate) fn slow_down(&mut self, link: Link, most: Duration) {
+        self.wires.slow.insert(link, most);
+    }
+
     pub(crate) fn heal(&mut self, chosen: impl Fn(Link) -> bool) {
+        self.wires.slow.retain(|&link, _| !chosen(link));
         let healed: Vec<_> = self.wires.blocked.extract_if(.., |&link, _| chosen(link)).collect();
         for (link, blockage) in healed.into_iter().filter(|(_, blockage)| blockage.block == Block::Cut) {
             self.each_connection(|connection, wires| connection.lose(link, blockage.since, wires));

@@ -46,6 +46,22 @@ fn d2_a_write_or_sync_that_fails_anywhere_stops_that_node_and_loses_nothing() {
 }
 
 #[test]
+fn d2_a_node_whose_disk_fills_up_stops_and_goes_on_once_there_is_room() {
+    for nodes in [1, 3] {
+        run(Setup::nodes(nodes), async |cluster| {
+            let logs = cluster.create(topic("orders", 2, &[])).await;
+            let (load, node) = (Load::on(cluster, &logs), &cluster.nodes[0]);
+            node.limit_disk(Some(cluster.world.rng("room").u64(..300_000)));
+            let halt = eventually(async || node.take_halts().pop().ok_or(format!("{node} goes on"))).await;
+            assert!(halt.contains("no storage space"), "{halt}");
+            cluster.settle().await;
+            load.finish().await;
+            cluster.verify().await;
+        });
+    }
+}
+
+#[test]
 fn d3_a_journal_that_loses_unsynced_rounds_from_before_a_checkpoint_is_not_damaged() {
     run(Setup::nodes(1).seeds(6), async |cluster| {
         let node = &cluster.nodes[0];

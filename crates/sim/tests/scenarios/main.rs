@@ -2,6 +2,7 @@
 
 mod admin;
 mod cleaning_model;
+mod clocks;
 mod compaction;
 mod configs;
 mod controller;
@@ -11,6 +12,7 @@ mod groups;
 mod harness;
 mod partitions;
 mod producers;
+mod quorum;
 mod records;
 mod replication;
 mod retention;

@@ -2,10 +2,8 @@
 
 use std::time::Duration;
 
-use sortie_client::{Acks, Error};
-use sortie_protocol::messages::OffsetForLeaderEpochRequest;
-use sortie_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
-use sortie_protocol::{ErrorCode, LeaderEpoch, Offset};
+use sortie_client::Acks;
+use sortie_protocol::{ErrorCode, Offset};
 use tokio::time::timeout;
 
 use crate::harness::{CONTROL, Cluster, Load, Log, Node, REPLICATION, Setup, UNSYNCED, millis, run, seconds, topic};
@@ -136,13 +134,30 @@ fn r4_records_held_across_two_elections_are_not_appended() {
     });
 }
 
-async fn end_of_epoch(log: &Log, leader: &Node, epoch: LeaderEpoch) -> Offset {
-    let partition = OffsetForLeaderPartition::default().with_leader_epoch(epoch.0);
-    let topic = OffsetForLeaderTopic::default().with_topic(log.partition.topic_name()).with_partitions(vec![partition]);
-    let request = OffsetForLeaderEpochRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
-    let answer = leader.connect().await.call(&request).await.unwrap().topics.remove(0).partitions.remove(0);
-    Error::check(answer.error_code, None).unwrap();
-    Offset(answer.end_offset)
+#[test]
+fn r4_an_order_to_truncate_that_is_carried_out_two_elections_later_cuts_nothing() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[]).await;
+        log.write(3).await;
+        cluster.hold(REPLICATION, a, &[b, c]);
+        write_at(&log, a, Acks::Leader, 1).await;
+        a.stop().await;
+        b.leads(&log).await;
+        log.write(1).await;
+        a.serving().await;
+        cluster.sleep(seconds(1)).await;
+
+        // `b` tells `a` where to cut, and `a` takes at least half a minute to find that place on its disk.
+        a.slow_disk(seconds(60));
+        cluster.world.heal_all();
+        cluster.sleep(millis(300)).await;
+        a.mend();
+        b.stop().await;
+        a.leads(&log).await;
+        log.write(3).await;
+        cluster.sleep(seconds(60)).await;
+        cluster.verify().await;
+    });
 }
 
 #[test]
@@ -160,7 +175,8 @@ fn r5_a_reader_is_told_of_truncation_after_an_unclean_election_only() {
             a.cut_power();
             let leader = successor(cluster, &log, a, b).await;
             write_at(&log, leader, Acks::Leader, 1).await;
-            assert_eq!(end_of_epoch(&log, leader, epoch).await, Offset(if clean { 5 } else { 3 }));
+            let end = log.end_of_epoch(&mut leader.connect().await, epoch).await.unwrap();
+            assert_eq!(end, Some(Offset(if clean { 5 } else { 3 })));
         });
     }
 }

@@ -59,6 +59,7 @@ impl<'a> Pass<'a> {
         }
         let tombstones_from = sieve.first_tombstone.unwrap_or(offsets.start.max(offsets.end).min(noted.end));
         self.lock()?.record(Change::Compacted { to: noted.end, tombstones_from });
+        tracing::debug!("compacted partition {} up to offset {}", self.log.partition(), noted.end);
         Ok(())
     }
 

@@ -23,24 +23,25 @@ pub struct Load {
 pub struct Worker {
     pub log: Log,
     pub rng: Rng,
+    nodes: usize,
     /// One batch in this many is large enough to bypass the journal.
     large_batch_odds: u32,
     stopping: Arc<AtomicBool>,
 }
 
 impl Load {
-    /// On each log: an idempotent producer, one that never retries, a reader, and a watcher of the end offset.
+    /// On each log: an idempotent producer, one that never retries, a reader, and a watcher of its ends.
     pub fn on(cluster: &Cluster, logs: &[Log]) -> Self {
         let mut load = Self::default();
-        for log in logs {
-            load.add(cluster, log, write_idempotently);
-            load.add(cluster, log, write_without_retries);
-            load.add(cluster, log, watch_the_end);
-            if !log.is_trimmed {
-                load.add(cluster, log, read);
-            }
-        }
+        logs.iter().for_each(|log| load.add_usual(cluster, log));
         load
+    }
+
+    pub fn add_usual(&mut self, cluster: &Cluster, log: &Log) {
+        self.add(cluster, log, write_idempotently);
+        self.add(cluster, log, write_without_retries);
+        self.add(cluster, log, watch_the_ends);
+        self.add(cluster, log, read);
     }
 
     /// Starts a workload, which should return soon after [`Worker::rest`] says so.
@@ -50,7 +51,13 @@ impl Load {
     {
         let mut rng = cluster.world.rng(&format!("worker {} on {}", self.workers.len(), log.partition));
         let large_batch_odds = rng.choice([10, 40, 1000]).unwrap();
-        let work = workload(Worker { log: log.clone(), rng, large_batch_odds, stopping: self.stopping.clone() });
+        let work = workload(Worker {
+            log: log.clone(),
+            rng,
+            nodes: cluster.nodes.len(),
+            large_batch_odds,
+            stopping: self.stopping.clone(),
+        });
         self.workers.push(Box::pin(cluster.clients.run(|_| work)));
     }
 
@@ -70,7 +77,7 @@ impl Worker {
         !self.stopping.load(Relaxed)
     }
 
-    fn shape(&mut self) -> Shape {
+    pub fn shape(&mut self) -> Shape {
         if self.rng.u32(..self.large_batch_odds) == 0 {
             return Shape {
                 records: self.rng.usize(1..5),
@@ -83,7 +90,7 @@ impl Worker {
     }
 }
 
-async fn write_idempotently(mut worker: Worker) {
+pub async fn write_idempotently(mut worker: Worker) {
     let mut writer = worker.log.writer().await;
     while worker.rest(100).await {
         let mut burst = worker.rng.usize(..3);
@@ -120,7 +127,7 @@ async fn write_without_retries(mut worker: Worker) {
 }
 
 /// Follows the end of the log, and now and then goes back to what has left the tail.
-async fn read(mut worker: Worker) {
+pub async fn read(mut worker: Worker) {
     let log = worker.log.clone();
     let mut reader = Reader::new(&log.client, &log.partition, Offset(0));
     while worker.rest(150).await {
@@ -132,14 +139,26 @@ async fn read(mut worker: Worker) {
 }
 
 /// Stays with a node for as long as it answers, even if it has been deposed.
-async fn watch_the_end(mut worker: Worker) {
-    while worker.rest(300).await {
-        let Ok(mut leader) = worker.log.client.connect_to_leader(&worker.log.partition).await else { continue };
-        while worker.rest(300).await && worker.log.end_offset(&mut leader).await.inspect_err(assert_retriable).is_ok() {
-        }
+pub async fn watch_the_ends(mut worker: Worker) {
+    let (log, mut last_seen) = (worker.log.clone(), None);
+    while worker.rest(200).await {
+        let node = worker.rng.usize(1..=worker.nodes);
+        let Ok(mut connection) = log.client.connect(&format!("n{node}:9092")).await else { continue };
+        let watch = async {
+            if let Some((Offset(position), epoch)) = last_seen
+                && let Some(end) = log.end_of_epoch(&mut connection, epoch).await?
+            {
+                log.history().end_of_epoch(position, end.0);
+            }
+            while worker.rest(400).await {
+                last_seen = Some(log.survey(node as i32, &mut connection).await?);
+            }
+            Ok(())
+        };
+        _ = watch.await.inspect_err(assert_retriable);
     }
 }
 
-fn assert_retriable(error: &Error) {
+pub fn assert_retriable(error: &Error) {
     assert!(error.is_retriable(), "a client would give up on {:?}: {error}", error.code());
 }

@@ -1,17 +1,17 @@
 //! A partition, with the history of all that clients have done to it.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
-use sortie_client::{Acks, Client, Connection, Error, Fetched, Partition, Pending, Producer, Reader};
+use parking_lot::{Mutex, MutexGuard};
+use sortie_client::{Acks, Client, Error, Fetched, Partition, Reader, Record};
+use sortie_history::{Anomaly, History, Key, Value};
 use sortie_protocol::batch::{Builder, Codec};
-use sortie_protocol::messages::ProduceRequest;
+use sortie_protocol::messages::create_topics_request::CreatableTopicConfig;
 use sortie_protocol::{ErrorCode, Offset, PartitionId, Timestamp};
-use sortie_sim::{History, Value};
+use sortie_sim::{Rng, World};
 
-use super::{Node, promptly};
+use super::{Node, Offer, Writer, promptly};
 
 /// The errors after which a write may yet be in the log (P6).
 const INDEFINITE: [ErrorCode; 4] = [
@@ -20,21 +20,38 @@ const INDEFINITE: [ErrorCode; 4] = [
     ErrorCode::NotLeaderOrFollower,
     ErrorCode::KafkaStorageError,
 ];
-/// When every simulated clock starts.
-const TIMESTAMP: Timestamp = Timestamp(sortie_sim::EPOCH_MS);
+/// On a compacted log, each record takes one of this many keys. They move on, so that most keys come to rest.
+const LIVE_KEYS: u32 = 8;
+const RECORDS_PER_NEW_KEY: u32 = 10;
 
 /// Each record's offset and value.
 pub type Values = Vec<(i64, Vec<u8>)>;
+
+/// A log as one replica or reader has it.
+#[derive(Default)]
+pub struct Replica {
+    pub start: Offset,
+    pub records: Vec<Record>,
+}
+
+impl Replica {
+    pub fn values(&self) -> Values {
+        self.records.iter().map(|record| (record.offset.0, record.value.clone().unwrap_or_default())).collect()
+    }
+}
 
 /// Cheap to clone.
 #[derive(Clone)]
 pub struct Log {
     pub partition: Partition,
     pub client: Client,
-    /// Retention deletes its oldest records, so a copy may start anywhere.
-    pub(super) is_trimmed: bool,
+    world: World,
+    retention_ms: Option<i64>,
+    /// On a compacted log, where keys come from, and how many have been drawn.
+    keys: Option<Arc<Mutex<(Rng, u32)>>>,
     history: Arc<Mutex<History>>,
     writers: Arc<AtomicU64>,
+    acknowledged: Arc<AtomicU64>,
 }
 
 #[derive(Clone, Copy)]
@@ -49,8 +66,38 @@ impl Shape {
 }
 
 impl Log {
-    pub(super) fn new(partition: Partition, client: &Client, is_trimmed: bool) -> Self {
-        Self { partition, client: client.clone(), is_trimmed, history: Arc::default(), writers: Arc::default() }
+    /// `configs` are its topic's own settings, which say what may leave the log.
+    pub fn new(partition: Partition, client: &Client, world: &World, configs: &[CreatableTopicConfig]) -> Self {
+        let config = |name: &str| configs.iter().find(|it| *it.name == *name).and_then(|it| it.value.as_deref());
+        let is_compacted = config("cleanup.policy").is_some_and(|policy| policy.contains("compact"));
+        let mut rng = world.rng(&format!("{partition} of {:?}", partition.topic_id));
+        let mut history = if is_compacted { History::compacted(rng.u32(..)) } else { History::new(rng.u32(..)) };
+        if config("retention.bytes").is_some() {
+            history.may_delete_before(i64::MAX);
+        }
+        Self {
+            partition,
+            client: client.clone(),
+            world: world.clone(),
+            retention_ms: config("retention.ms").and_then(|ms| ms.parse().ok()).filter(|&ms| ms >= 0),
+            keys: is_compacted.then(|| Arc::new(Mutex::new((rng, 0)))),
+            history: Arc::new(Mutex::new(history)),
+            writers: Arc::default(),
+            acknowledged: Arc::default(),
+        }
+    }
+
+    pub fn history(&self) -> MutexGuard<'_, History> {
+        let mut history = self.history.lock();
+        if let Some(ms) = self.retention_ms {
+            history.may_expire_before(self.world.latest_wall_ms() - ms);
+        }
+        history
+    }
+
+    /// How many records have been acknowledged under `acks=all`.
+    pub fn acknowledged_records(&self) -> u64 {
+        self.acknowledged.load(Relaxed)
     }
 
     pub fn id(&self) -> PartitionId {
@@ -73,8 +120,7 @@ impl Log {
     }
 
     pub async fn writer(&self) -> Writer {
-        let producer = Producer::new(&self.client, &self.partition).await.unwrap();
-        Writer { log: self.clone(), id: self.new_writer(), producer, batches: VecDeque::new() }
+        Writer::new(self).await
     }
 
     /// Sends one record straight to a node, with no producer id and no retry, and does not wait for the answer.
@@ -84,132 +130,113 @@ impl Log {
         offer
     }
 
-    /// Asks for the end offset, and checks the answer against all that was known before.
-    pub async fn end_offset(&self, connection: &mut Connection) -> Result<Offset, Error> {
-        let floor = self.known_end();
-        let end = connection.end_offset(&self.partition).await?;
-        self.history.lock().end_offset(floor.0, end.0);
-        Ok(end)
+    /// Polls the reader, and notes what it was given. If its position has been deleted, it goes on from the start.
+    pub async fn poll(&self, reader: &mut Reader) -> Fetched {
+        self.poll_from(reader).await.1
     }
 
-    /// Polls the reader, and notes what it was given.
-    pub async fn poll(&self, reader: &mut Reader) -> Fetched {
-        let position = reader.position();
-        let fetched = reader.poll().await;
-        let fetched = fetched.unwrap_or_else(|error| panic!("reading {} at {position}: {error}", self.partition));
-        let records = fetched.records.iter().map(|it| (it.offset.0, it.value.as_deref().unwrap_or_default()));
-        self.history.lock().read(position.0, records);
-        fetched
+    /// The same, with the position that it read from.
+    async fn poll_from(&self, reader: &mut Reader) -> (Offset, Fetched) {
+        loop {
+            let position = reader.position();
+            match reader.poll().await {
+                Ok(fetched) => {
+                    self.history().read(position.0, fetched.records.iter().map(as_seen));
+                    return (position, fetched);
+                }
+                Err(error) if error.code() == Some(ErrorCode::OffsetOutOfRange) => {
+                    self.history().out_of_range(position.0);
+                    *reader = Reader::new(&self.client, &self.partition, self.start().await);
+                }
+                Err(error) => panic!("reading {} at {position}: {error}", self.partition),
+            }
+        }
+    }
+
+    /// Reads from the start to the end, for as long as that takes.
+    pub async fn read_into(&self, copy: &mut Replica) {
+        let mut reader = Reader::new(&self.client, &self.partition, Offset(0));
+        loop {
+            let position = reader.position();
+            let (from, fetched) = self.poll_from(&mut reader).await;
+            if from != position {
+                *copy = Replica { start: from, records: Vec::new() };
+            }
+            copy.records.extend(fetched.records);
+            // A new leader's high watermark may still be on its way up.
+            if fetched.next >= fetched.high_watermark.max(self.known_end()) {
+                return;
+            }
+        }
     }
 
     pub async fn read_all(&self) -> Values {
-        let (mut reader, mut values) = (Reader::new(&self.client, &self.partition, Offset(0)), Values::new());
-        let read = async {
-            loop {
-                let fetched = self.poll(&mut reader).await;
-                values.extend(fetched.records.into_iter().map(|it| (it.offset.0, it.value.unwrap_or_default())));
-                // A new leader's high watermark may still be on its way up.
-                if fetched.next >= fetched.high_watermark.max(self.known_end()) {
-                    return;
-                }
-            }
-        };
-        _ = tokio::time::timeout(super::PATIENCE, read).await;
-        values
+        self.read_copy().await.values()
     }
 
-    pub(super) fn check_copy(&self, name: &str, copy: Values) {
-        let mut history = self.history.lock();
-        let start = copy.first().filter(|_| self.is_trimmed).map_or(0, |(offset, _)| *offset);
-        history.final_copy(name, start, &copy);
-        let anomalies = history.take_anomalies();
-        let (count, first) = (anomalies.len(), &anomalies[..anomalies.len().min(5)]);
-        assert!(count == 0, "{} has {count} anomalies after a look at {name}, first {first:?}", self.partition);
+    pub(super) async fn read_copy(&self) -> Replica {
+        let mut copy = Replica::default();
+        _ = tokio::time::timeout(super::PATIENCE, self.read_into(&mut copy)).await;
+        copy
     }
 
-    fn new_writer(&self) -> u64 {
+    /// Fails the run if the history, with this as its outcome, has an anomaly.
+    pub fn check_copy(&self, name: &str, copy: &Replica) {
+        self.history().final_copy(name, copy.start.0, copy.records.iter().map(as_seen));
+        assert_no_anomaly(&format!("{}, after a look at {name}", self.partition), &self.history().take_anomalies());
+    }
+
+    pub fn new_writer(&self) -> u64 {
         self.writers.fetch_add(1, Relaxed)
     }
 
-    fn batch(&self, writer: u64, shape: Shape) -> (Builder, Vec<Value>) {
-        let mut batch = Builder::new(shape.codec);
+    /// Records that the history knows to be on their way. On a compacted log they have keys, and some are tombstones.
+    pub fn batch(&self, writer: u64, shape: Shape) -> (Builder, Vec<Value>) {
+        let (mut batch, mut history, now) = (Builder::new(shape.codec), self.history(), self.world.wall_ms());
+        history.stamp(now);
         let mut add = |_| {
-            let (value, bytes) = self.history.lock().send(writer, shape.record_bytes);
-            batch.push(TIMESTAMP, None, Some(&bytes), &[]);
+            let Some((key, is_tombstone)) = self.keys.as_ref().map(|keys| next_key(&mut keys.lock())) else {
+                let (value, bytes) = history.send(writer, shape.record_bytes);
+                batch.push(Timestamp(now), None, Some(&bytes), &[]);
+                return value;
+            };
+            let (value, bytes) = history.send_keyed(writer, key, (!is_tombstone).then_some(shape.record_bytes));
+            batch.push(Timestamp(now), Some(&key.bytes()), bytes.as_deref(), &[]);
             value
         };
         let values = (0..shape.records).map(&mut add).collect();
         (batch, values)
     }
 
-    fn acknowledged(&self, values: &[Value], base: Offset) {
-        let mut history = self.history.lock();
-        (base.0..).zip(values).for_each(|(offset, &value)| history.acknowledged(value, offset));
-    }
-}
-
-/// An idempotent producer. Any error that it cannot retry fails the run.
-pub struct Writer {
-    log: Log,
-    id: u64,
-    pub producer: Producer,
-    batches: VecDeque<Vec<Value>>,
-}
-
-impl Writer {
-    pub fn push(&mut self, shape: Shape) {
-        let (batch, values) = self.log.batch(self.id, shape);
-        self.producer.push(batch);
-        self.batches.push_back(values);
-    }
-
-    /// Waits until the oldest batch is acknowledged, unless there is none. Safe to cancel.
-    pub async fn next(&mut self) -> Option<Offset> {
-        let base = self.producer.acknowledgement().await;
-        let base =
-            base.unwrap_or_else(|error| panic!("writing to {}: {:?}: {error}", self.log.partition, error.code()))?;
-        self.log.acknowledged(&self.batches.pop_front()?, base);
-        Some(base)
-    }
-
-    pub async fn flush(&mut self) {
-        while self.next().await.is_some() {}
-    }
-}
-
-/// Writes that are sent once, over one connection.
-pub struct Offer {
-    log: Log,
-    id: u64,
-    connection: Connection,
-    acks: Acks,
-    timeout_ms: i32,
-    unanswered: VecDeque<(Pending<ProduceRequest>, Vec<Value>)>,
-}
-
-impl Offer {
-    pub fn new(log: &Log, connection: Connection, acks: Acks, timeout_ms: i32) -> Self {
-        Self { log: log.clone(), id: log.new_writer(), connection, acks, timeout_ms, unanswered: VecDeque::new() }
-    }
-
-    pub async fn send(&mut self, shape: Shape) -> Result<(), Error> {
-        let (batch, values) = self.log.batch(self.id, shape);
-        let sent = self.connection.send_batch(&self.log.partition, batch.finish().bytes, self.acks, self.timeout_ms);
-        self.unanswered.push_back((sent.await?, values));
-        Ok(())
-    }
-
-    /// The answer to the oldest write. Success under `Acks::Leader` promises nothing, so the history is not told.
-    pub async fn answer(&mut self) -> Result<Offset, Error> {
-        let (pending, values) = self.unanswered.pop_front().expect("a write is unanswered");
-        let answer = self.connection.receive_offset(pending).await;
-        match &answer {
-            Ok(base) if self.acks == Acks::All => self.log.acknowledged(&values, *base),
+    /// Notes the answer to a batch that was sent once. Success under `Acks::Leader` promises nothing.
+    pub fn note_answer(&self, values: &[Value], acks: Acks, answer: &Result<Offset, Error>) {
+        match answer {
+            Ok(base) if acks == Acks::All => self.note_acknowledged(values, *base),
             Err(error) if error.code().is_some_and(|code| !INDEFINITE.contains(&code)) => {
-                values.into_iter().for_each(|value| self.log.history.lock().refused(value));
+                values.iter().for_each(|&value| self.history().refused(value));
             }
             _ => {}
         }
-        answer
     }
+
+    pub(super) fn note_acknowledged(&self, values: &[Value], base: Offset) {
+        let mut history = self.history();
+        (base.0..).zip(values).for_each(|(offset, &value)| history.acknowledged(value, offset));
+        self.acknowledged.fetch_add(values.len() as u64, Relaxed);
+    }
+}
+
+/// A key, and whether to delete it.
+fn next_key((rng, drawn): &mut (Rng, u32)) -> (Key, bool) {
+    *drawn += 1;
+    (Key(*drawn / RECORDS_PER_NEW_KEY + rng.u32(..LIVE_KEYS)), rng.u32(..3) == 0)
+}
+
+fn as_seen(record: &Record) -> sortie_history::Record<'_> {
+    sortie_history::Record { offset: record.offset.0, key: record.key.as_deref(), value: record.value.as_deref() }
+}
+
+pub fn assert_no_anomaly(place: &str, anomalies: &[Anomaly]) {
+    let (count, first) = (anomalies.len(), &anomalies[..anomalies.len().min(5)]);
+    assert!(count == 0, "the checker found {first:?}, of {count} anomalies in {place}");
 }

@@ -1,13 +1,15 @@
 //! Real nodes on the simulator, and the words that scenarios are written in.
 
+mod bounds;
 mod load;
 mod log;
 mod node;
+mod writers;
 
 use std::cell::RefCell;
 use std::time::Duration;
 
-use sortie_client::Client;
+use sortie_client::{Client, Partition};
 use sortie_config::{Secret, Settings};
 use sortie_protocol::BrokerId;
 use sortie_protocol::messages::MetadataRequest;
@@ -16,9 +18,10 @@ use sortie_protocol::messages::create_topics_request::{
 };
 use sortie_sim::{Machine, Trace, Traffic, World};
 
-pub use self::load::{Load, Worker};
-pub use self::log::{Log, Offer, Shape};
+pub use self::load::{Load, Worker, assert_retriable, read, watch_the_ends, write_idempotently};
+pub use self::log::{Log, Replica, Shape, assert_no_anomaly};
 pub use self::node::Node;
+pub use self::writers::{Offer, Writer};
 
 /// Where the peer handshake names its service: after the greeting and a length.
 const SERVICE_AT: usize = 30;
@@ -147,12 +150,19 @@ impl Cluster {
 
     /// Creates a topic whose partitions [`Cluster::verify`] will check.
     pub async fn create(&self, topic: CreatableTopic) -> Vec<Log> {
-        let is_trimmed = topic.configs.iter().any(|config| config.name.starts_with("retention."));
-        let partitions = self.client.create_topic(topic).await.unwrap();
-        let logs =
-            Vec::from_iter(partitions.into_iter().map(|partition| Log::new(partition, &self.client, is_trimmed)));
+        self.track(self.client.create_topic(topic.clone()).await.unwrap(), &topic.configs)
+    }
+
+    /// The same for partitions that exist already.
+    pub fn track(&self, partitions: Vec<Partition>, configs: &[CreatableTopicConfig]) -> Vec<Log> {
+        let logs = Vec::from_iter(partitions.into_iter().map(|it| Log::new(it, &self.client, &self.world, configs)));
         self.logs.borrow_mut().extend(logs.clone());
         logs
+    }
+
+    /// Those that [`Cluster::verify`] will check.
+    pub fn logs(&self) -> Vec<Log> {
+        self.logs.borrow().clone()
     }
 
     /// Leaves a log out of the checks, because it was deleted or was allowed to lose records.
@@ -177,21 +187,32 @@ impl Cluster {
         }
     }
 
-    /// Heals every fault, and waits until every node is ready and sees every replica in sync.
-    pub async fn settle(&self) {
+    /// Ends every fault. Nodes that are down stay down.
+    pub fn heal(&self) {
         self.world.heal_all();
         for node in &self.nodes {
             node.defuse();
-            node.stall(&[]);
-            node.resume();
-            node.start();
+            node.mend();
         }
+    }
+
+    /// Heals every fault, and waits until every node is ready and sees every replica in sync.
+    pub async fn settle(&self) {
+        self.heal();
+        self.nodes.iter().for_each(Node::start);
         for node in &self.nodes {
-            node.ready().await;
+            node.serving().await;
         }
-        let logs = self.logs.borrow().clone();
-        for (node, log) in self.nodes.iter().flat_map(|node| logs.iter().map(move |log| (node, log))) {
-            node.sees(log, |state| state.isr.len() == state.replicas.len()).await;
+        // A node may lag behind the metadata, and is sure to have caught up only when it is ready.
+        for _ in 0..2 {
+            for node in &self.nodes {
+                for log in self.logs() {
+                    node.sees_recovered(&log).await;
+                }
+            }
+            for node in &self.nodes {
+                node.ready().await;
+            }
         }
     }
 
@@ -199,23 +220,21 @@ impl Cluster {
     /// as each replica has it on disk.
     pub async fn verify(&self) {
         self.settle().await;
-        let logs = self.logs.borrow().clone();
+        let logs = self.logs();
         for log in &logs {
             log.write(1).await;
         }
         self.settle().await;
         let mut replicas = Vec::new();
         for log in &logs {
-            if !log.is_trimmed {
-                log.check_copy("the leader's answers", log.read_all().await);
-            }
+            log.check_copy("the leader's answers", &log.read_copy().await);
             replicas.push(self.nodes[0].sees(log, |_| true).await.replicas);
         }
         self.nodes.iter().for_each(|node| node.kill());
         for node in &self.nodes {
-            let mut stored = node.stored().await;
+            let mut stored = node.replicas().await;
             for (log, _) in logs.iter().zip(&replicas).filter(|(_, replicas)| replicas.contains(&node.id())) {
-                log.check_copy(&format!("the disk of {node}"), stored.remove(&log.id()).unwrap_or_default());
+                log.check_copy(&format!("the disk of {node}"), &stored.remove(&log.id()).unwrap_or_default());
             }
         }
     }

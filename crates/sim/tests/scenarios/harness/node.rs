@@ -1,20 +1,24 @@
 //! One node: its machine, and the real broker that runs there.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ops::{ControlFlow, Deref};
 use std::sync::Arc;
+use std::time::Duration;
 use std::{fmt, future};
 
 use parking_lot::Mutex;
-use sortie_client::{Client, Connection, Error};
+use sortie_client::{Client, Connection, Error, Record};
 use sortie_config::Settings;
 use sortie_host::{FileRange, Host};
 use sortie_protocol::{BrokerId, LeaderEpoch, PartitionId, batch};
 use sortie_sim::Machine;
 use sortie_storage::{Options, Read, Storage};
 
-use super::log::Values;
+use super::log::{Replica, Values};
 use super::{Log, eventually, promptly, seconds};
+
+const DISK_ERRORS: [&str; 2] = ["input/output error", "no storage space"];
 
 /// Dereferences to its machine, which has the faults: `kill`, `cut_power`, `pause` and so on.
 pub struct Node {
@@ -23,6 +27,7 @@ pub struct Node {
     /// Outwaits whatever a scenario stages.
     patient: Client,
     process: Arc<Mutex<Process>>,
+    has_bad_disk: Cell<bool>,
 }
 
 #[derive(Default)]
@@ -48,7 +53,13 @@ pub struct State {
 impl Node {
     pub(super) fn new(machine: Machine, settings: &Settings, clients: &Machine) -> Self {
         let patient = Client::new(clients.host(), vec![format!("{machine}:9092")], seconds(120));
-        Self { machine, settings: Arc::new(settings.clone()), patient, process: Arc::default() }
+        Self {
+            machine,
+            settings: Arc::new(settings.clone()),
+            patient,
+            process: Arc::default(),
+            has_bad_disk: Cell::new(false),
+        }
     }
 
     pub fn id(&self) -> BrokerId {
@@ -139,8 +150,22 @@ impl Node {
         }
     }
 
+    /// Ends a pause, and whatever makes the disk hang, crawl or refuse to grow.
+    pub fn mend(&self) {
+        self.stall(&[]);
+        self.slow_disk(Duration::ZERO);
+        self.limit_disk(None);
+        self.resume();
+    }
+
+    /// From now on the node may halt because a write or a sync has failed.
+    pub fn excuse_disk_errors(&self) {
+        self.has_bad_disk.set(true);
+    }
+
     pub fn assert_no_halt(&self) {
-        let halts = self.take_halts();
+        let mut halts = self.take_halts();
+        halts.retain(|why| !(self.has_bad_disk.get() && DISK_ERRORS.iter().any(|error| why.contains(error))));
         assert!(halts.is_empty(), "{self} halted: {halts:?}");
     }
 
@@ -158,6 +183,17 @@ impl Node {
             }
         };
         eventually(look).await
+    }
+
+    /// Waits until this node sees the partition with a leader and with every replica in sync.
+    pub async fn sees_recovered(&self, log: &Log) {
+        let look = async || {
+            self.assert_no_halt();
+            let state = self.state(log).await.map_err(|error| format!("{self} says of {}: {error}", log.partition))?;
+            sortie_history::recovered(state.leader.is_some(), state.isr.len(), state.replicas.len())
+                .map_err(|anomaly| format!("the checker found {anomaly:?} in {}: {self} sees {state:?}", log.partition))
+        };
+        eventually(look).await;
     }
 
     /// Waits until this node knows that it leads the partition.
@@ -180,6 +216,11 @@ impl Node {
 
     /// Recovers the disk of a node that is down, and reads every log on it.
     pub async fn stored(&self) -> BTreeMap<PartitionId, Values> {
+        self.replicas().await.into_iter().map(|(id, replica)| (id, replica.values())).collect()
+    }
+
+    /// The same, with each log's start and each record's key.
+    pub async fn replicas(&self) -> BTreeMap<PartitionId, Replica> {
         assert!(!self.is_running());
         let options = Options { journal_bytes: self.settings.journal_bytes, tail_bytes: self.settings.tail_bytes };
         let logs = self.run(|host| read_logs(host, options)).await;
@@ -196,20 +237,22 @@ impl Process {
     }
 }
 
-async fn read_logs(host: Host, options: Options) -> BTreeMap<PartitionId, Values> {
+async fn read_logs(host: Host, options: Options) -> BTreeMap<PartitionId, Replica> {
     let storage = Storage::open(&host, options).await.unwrap();
     let mut copies = BTreeMap::new();
     for log in storage.logs() {
         let mut from = log.lock().start();
         let below = log.lock().end();
-        let mut copy = Values::new();
+        let mut copy = Replica { start: from, records: Vec::new() };
         while from < below {
             let bytes = log.read_bytes(Read { from, below, max_bytes: 1 << 20, oversized: true }).await.unwrap();
             assert!(!bytes.is_empty(), "{} has nothing at {from}, and ends at {below}", log.partition());
             for (header, batch) in batch::split(&bytes).map(Result::unwrap) {
                 assert!(batch::crc_matches(batch), "{} is damaged at {}", log.partition(), header.base_offset);
                 let add = |record: batch::Record| {
-                    copy.push((record.offset.0, record.value.unwrap_or_default().to_vec()));
+                    let batch::Record { offset, timestamp, key, value, .. } = record;
+                    let record = Record { offset, timestamp, key: key.map(Vec::from), value: value.map(Vec::from) };
+                    copy.records.extend((offset >= from).then_some(record));
                     ControlFlow::Continue(())
                 };
                 batch::for_each_record(batch, add).unwrap();

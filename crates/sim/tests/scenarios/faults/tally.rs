@@ -1,0 +1,58 @@
+//! What a series of runs has shown. A soak that never takes a rare path proves nothing about it.
+
+use std::collections::BTreeMap;
+
+use crate::harness::Cluster;
+
+/// From this many runs on, each path must have been taken.
+const ENOUGH_RUNS: usize = 200;
+
+/// Each path, and words that are logged when it is taken.
+const PATHS: &[(&str, &str)] = &[
+    ("batches recognised as retries", "is a retry"),
+    ("bits flipped", "flipping a bit"),
+    ("checkpoints", "took checkpoint"),
+    ("commits fenced", "commit is fenced"),
+    ("compactions", "compacted partition"),
+    ("elections of a controller", "is now the controller"),
+    ("elections of a leader", "takes over partition"),
+    ("elections by comparing logs", "has the best log"),
+    ("followers restarted at the leader's start", "begins again at offset"),
+    ("halts after a failed write or sync", " halts: "),
+    ("journal bypasses", "bypasses the journal"),
+    ("refills", "is back without its data"),
+    ("segment repairs", "repaired offsets"),
+    ("settings changed", "a setting has changed"),
+    ("topics created again", " anew"),
+    ("torn tails", "ends in a torn round"),
+    ("truncations", "is truncated to offset"),
+];
+
+#[derive(Default)]
+pub struct Tally {
+    /// The faults and the acknowledged records of each run that passed.
+    passed: Vec<(usize, u64)>,
+    pub failed: Vec<u64>,
+    simulated_ms: i64,
+    paths: BTreeMap<&'static str, usize>,
+}
+
+impl Tally {
+    pub fn add(&mut self, cluster: &Cluster, faults: usize, records: u64) {
+        self.passed.push((faults, records));
+        self.simulated_ms += cluster.world.wall_ms() - sortie_sim::EPOCH_MS;
+        PATHS.iter().for_each(|&(path, words)| *self.paths.entry(path).or_default() += cluster.world.logged(words));
+    }
+
+    pub fn judge(self) {
+        let (faults, records): (Vec<_>, Vec<_>) = self.passed.iter().copied().unzip();
+        println!("{:>10} seeds passed, in {} simulated minutes", self.passed.len(), self.simulated_ms / 60_000);
+        println!("{:>10} faults, at least {} in each", faults.iter().sum::<usize>(), faults.iter().min().unwrap_or(&0));
+        let (all, least) = (records.iter().sum::<u64>(), records.iter().min().unwrap_or(&0));
+        println!("{all:>10} acknowledged records, at least {least} in each");
+        self.paths.iter().for_each(|(path, count)| println!("{count:>10} {path}"));
+        assert!(self.failed.is_empty(), "these seeds failed: {:?}", self.failed);
+        let untaken = Vec::from_iter(self.paths.iter().filter(|(_, count)| **count == 0).map(|(path, _)| path));
+        assert!(self.passed.len() < ENOUGH_RUNS || untaken.is_empty(), "there were no {untaken:?}");
+    }
+}
