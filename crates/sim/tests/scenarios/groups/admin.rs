@@ -5,7 +5,7 @@ use sortie_protocol::messages::offset_delete_request::{OffsetDeleteRequestPartit
 use sortie_protocol::messages::{DeleteGroupsRequest, DescribeGroupsRequest, ListGroupsRequest, OffsetDeleteRequest};
 
 use super::*;
-use crate::harness::{Setup, run};
+use crate::harness::{Setup, millis, run};
 
 impl Member<'_> {
     async fn describe(&mut self, times: usize) -> Vec<DescribedGroup> {
@@ -145,5 +145,41 @@ fn d6_abandoned_offsets_expire_on_time_though_the_clock_jumps() {
         coordinator.cut_power();
         outsider.connect().await;
         assert_eq!(outsider.fetch().await, Ok(-1));
+    });
+}
+
+#[test]
+fn groups_are_loaded_from_a_compacted_log() {
+    let setup = Setup::nodes(3).set("offsets.topic.num.partitions", "1").set("log.roll.ms", "1000");
+    run(setup.set("log.cleaner.backoff.ms", "500").seeds(1), async |cluster| {
+        let mut member = Member::first(cluster).await;
+        let mut gone = Member { group: GroupId("gone".into()), ..member.another() };
+        member.enter().await;
+        gone.connect().await;
+        member.commit_all(vec![position(1, 5, "early")]).await.unwrap();
+        for offset in 0..100 {
+            gone.commit_all(vec![position(0, offset, &"x".repeat(4000))]).await.unwrap();
+            member.commit(offset).await.unwrap();
+            cluster.sleep(millis(50)).await;
+        }
+        gone.delete_group().await.unwrap();
+        // These roll the log past the deletion.
+        for _ in 0..10 {
+            member.commit(99).await.unwrap();
+            cluster.sleep(seconds(1)).await;
+        }
+        for node in &cluster.nodes {
+            let disk = node.disk();
+            let dir = format!("logs/{}", disk.list("logs").unwrap()[0]);
+            let size = |file: &String| disk.open(&format!("{dir}/{file}")).unwrap().size().unwrap();
+            let bytes: u64 = disk.list(&dir).unwrap().iter().map(size).sum();
+            assert!(bytes < 100_000, "{node} keeps {bytes} of over 400,000 bytes");
+            node.cut_power();
+        }
+        cluster.settle().await;
+        member.connect().await;
+        assert_eq!(member.heartbeat().await, Ok(()));
+        assert_eq!(member.fetch_of(None).await.unwrap(), [(99, 4, "note".into()), (5, 4, "early".into())]);
+        assert_eq!(list(cluster, 5, &[], &[]).await, ["billing/consumer/Stable/classic"]);
     });
 }
