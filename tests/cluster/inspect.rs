@@ -13,7 +13,7 @@ use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
 use serde_json::{Value, json};
 
 use crate::harness::librdkafka::{TOPIC, config, create_topic};
-use crate::harness::{Cluster, PATIENCE, Record, Writer, assert_same_by_key, records, sortie};
+use crate::harness::{Cluster, PATIENCE, Record, Writer, assert_same_by_key, records, sortie, wait_until};
 
 struct Seen {
     code: i32,
@@ -184,6 +184,30 @@ fn a_flipped_bit_is_found_in_each_kind_of_file() {
     assert!(seen.code == 1 && seen.stderr.contains("raft/snapshot is damaged") && seen.stderr.contains(&short));
     fs::remove_file(dir.join(segment)).unwrap();
     assert!(lines(&dir, &[], 1, "damage").iter().any(|damage| damage["file"] == segment));
+}
+
+#[test]
+fn a_compacted_log_is_intact_and_an_offset_that_moves_within_a_gap_is_found() {
+    let mut cluster = Cluster::plan(1);
+    let node = &mut cluster.nodes[0];
+    node.start_as(node.command().args(["--set", "log.cleaner.backoff.ms=100"]));
+    node.wait_until_ready();
+    let (address, dir) = (node.address.clone(), node.data_dir.clone());
+    let compacted = [("cleanup.policy", "compact"), ("segment.bytes", "1048576"), ("min.cleanable.dirty.ratio", "0")];
+    create_topic(&address, 1, &compacted);
+    let writer = Writer::new(&address, &[("batch.num.messages", "1")]);
+    writer.send(&[("kept".into(), "old".into())]);
+    writer.send(&Vec::from_iter((0..150).map(|_| ("changing".into(), "x".repeat(10_000)))));
+    writer.flush();
+    wait_until("compaction", || inspect(&dir, &["--key", "changing"]).stdout.lines().count() < 100);
+    node.terminate();
+
+    let found = lines(&dir, &["--records"], 0, "record");
+    assert_eq!((&found[0]["key"], &found[found.len() - 1]["offset"]), (&json!("kept"), &json!(150)));
+    assert_eq!(lines(&dir, &[], 0, "summary")[0]["records"], found.len());
+    let file = found[0]["file"].as_str().unwrap();
+    let faults = flipped(&dir.join(file), 7, 1, || lines(&dir, &[], 1, "damage"));
+    assert_eq!((&faults[0]["file"], &faults[0]["position"]), (&json!(file), &json!(0)), "{faults:?}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! A look at a data directory that writes nothing and starts no task.
 
 mod segment;
+mod window;
 
 use std::io::{self, ErrorKind};
 

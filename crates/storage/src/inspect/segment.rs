@@ -1,19 +1,19 @@
 //! Checks a segment's batches and index. Unlike a reader for clients, it goes on past damage.
 
 use std::io::{self, ErrorKind};
-use std::ops::{ControlFlow, Range};
+use std::iter::Peekable;
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use sortie_host::{Disk, File};
 use sortie_protocol::Offset;
-use sortie_protocol::batch::{self, HEADER_LEN, Header};
+use sortie_protocol::batch::{self, Header};
 
 use super::StoredLog;
+use super::window::{Fault, Window};
 use crate::layout::SegmentName;
 use crate::log::Segment;
 use crate::segment::{Place, Slices, Tail, index};
-
-const WINDOW: u64 = 1 << 20;
 
 pub struct StoredSegment {
     pub path: String,
@@ -23,10 +23,11 @@ pub struct StoredSegment {
     pub size: u64,
     /// The bytes from here on are read from the journal or the manifest.
     pub in_file: u64,
-    unwritten: Slices,
+    pub(super) unwritten: Slices,
     name: SegmentName,
     /// The slots before this one should be in the index file.
     indexed: u64,
+    digest: Option<u32>,
 }
 
 pub enum Found<'a> {
@@ -49,13 +50,14 @@ impl StoredSegment {
             unwritten: tail.slices(tail.written..tail.size),
             name,
             indexed: tail.first_unindexed_slot(),
+            digest: Some(segment.digest),
         }
     }
 
     pub(super) fn of_file(disk: &dyn Disk, name: SegmentName, path: String) -> io::Result<Self> {
         let size = disk.open(&path)?.size()?;
         let (unwritten, indexed) = (Slices::new(), index::slots(size));
-        Ok(Self { path, base: name.base, end: None, size, in_file: size, unwritten, name, indexed })
+        Ok(Self { path, base: name.base, end: None, size, in_file: size, unwritten, name, indexed, digest: None })
     }
 
     pub fn index_path(&self) -> String {
@@ -103,10 +105,14 @@ impl StoredLog {
         let length = file.as_ref().map_or(Ok(0), |file| file.size())?;
         let is_short = length < segment.in_file;
         let size = if is_short { length } else { segment.size };
-        let mut window = Window { segment, file, size, position: 0, bytes: Vec::new() };
+        let mut window = Window::new(segment, file, size);
 
         let start = segment.places(disk, 1).take_while(|place| from > segment.base && place.offset <= from).last();
-        let Place { mut position, offset: mut next, .. } = start.unwrap_or(Place::first(segment.base));
+        let start = start.unwrap_or(Place::first(segment.base));
+        let Place { mut position, offset: mut next, .. } = start;
+        let last = segment.digest.map(|digest| Place { position: segment.size, digest, ..start });
+        let known = segment.places(disk, position / index::INTERVAL).chain(last).peekable();
+        let mut digest = Digest { known, running: Some((position, start)) };
         // The last batch, if its checksum was wrong. Its length may then be wrong too.
         let mut suspect = None;
         while position < size {
@@ -125,12 +131,14 @@ impl StoredLog {
                         (!is_in_epoch && header.record_count > 0).then_some("has the wrong leader epoch")
                     };
                     next = if fault.is_none() { header.end_offset() } else { segment.base };
+                    digest.add(fault.is_none().then_some(&header));
                     visit(match fault {
                         None => Found::Batch(at, &header, bytes),
                         Some(fault) => Found::Damage(at, format!("the batch at offset {} {fault}", header.base_offset)),
                     })
                 }
                 Err(fault) => {
+                    digest.add(None);
                     let known = suspect.take();
                     let at = known.unwrap_or(position);
                     let resumed = segment.places(disk, at / index::INTERVAL).find(|place| place.position > at);
@@ -146,6 +154,12 @@ impl StoredLog {
             if let ControlFlow::Break(outcome) = step {
                 return Ok(Some(outcome));
             }
+            if let Some(since) = digest.fails_at(position) {
+                let what = format!("a batch between here and byte {position} has the wrong offset or leader epoch");
+                if let ControlFlow::Break(outcome) = visit(Found::Damage(since, what)) {
+                    return Ok(Some(outcome));
+                }
+            }
         }
         let missing =
             || Found::Damage(length, format!("the file ends here, but should have {} bytes", segment.in_file));
@@ -153,61 +167,24 @@ impl StoredLog {
     }
 }
 
-#[derive(PartialEq)]
-enum Fault {
-    CutShort,
-    Malformed,
+/// Compares the digest of the headers with each that the index and the manifest have. That finds an offset which has
+/// moved within a gap, where its neighbours do not give it away.
+struct Digest<I: Iterator> {
+    known: Peekable<I>,
+    /// Where they last agreed, and the place reached since. `None` after damage that is reported already.
+    running: Option<(u64, Place)>,
 }
 
-/// The part of a segment that was read last.
-struct Window<'a> {
-    segment: &'a StoredSegment,
-    file: Option<Arc<dyn File>>,
-    size: u64,
-    position: u64,
-    bytes: Vec<u8>,
-}
-
-impl Window<'_> {
-    fn header(&mut self, position: u64) -> io::Result<Result<Header, Fault>> {
-        if position + HEADER_LEN as u64 > self.size {
-            return Ok(Err(Fault::CutShort));
-        }
-        let Ok(header) = Header::parse(self.read(position..position + HEADER_LEN as u64)?) else {
-            return Ok(Err(Fault::Malformed));
-        };
-        let end = position + header.size as u64;
-        if end > self.size {
-            return Ok(Err(Fault::CutShort));
-        }
-        // A damaged length must not bring most of a segment into memory.
-        let is_doubtful = header.size as u64 > 16 * WINDOW && end + HEADER_LEN as u64 <= self.size;
-        if is_doubtful && Header::parse(self.read(end..end + HEADER_LEN as u64)?).is_err() {
-            return Ok(Err(Fault::Malformed));
-        }
-        Ok(Ok(header))
+impl<I: Iterator<Item = Place>> Digest<I> {
+    fn add(&mut self, intact: Option<&Header>) {
+        self.running = self.running.zip(intact).map(|((since, place), header)| (since, place.after(header)));
     }
 
-    fn read(&mut self, range: Range<u64>) -> io::Result<&[u8]> {
-        if range.start < self.position || range.end > self.position + self.bytes.len() as u64 {
-            self.fill(range.start..range.end.max(self.size.min(range.start + WINDOW)))?;
-        }
-        Ok(&self.bytes[(range.start - self.position) as usize..(range.end - self.position) as usize])
-    }
-
-    fn fill(&mut self, range: Range<u64>) -> io::Result<()> {
-        let StoredSegment { in_file, unwritten, .. } = self.segment;
-        self.position = range.start;
-        self.bytes.resize(range.end.min(*in_file).saturating_sub(range.start) as usize, 0);
-        if let Some(file) = &self.file {
-            file.read_at(range.start, &mut self.bytes)?;
-        }
-        let mut position = *in_file;
-        for slice in unwritten {
-            let within = |at: u64| (at.saturating_sub(position) as usize).min(slice.len());
-            self.bytes.extend_from_slice(&slice[within(range.start)..within(range.end)]);
-            position += slice.len() as u64;
-        }
-        Ok(())
+    /// If they disagree here, returns where they last agreed.
+    fn fails_at(&mut self, position: u64) -> Option<u64> {
+        while self.known.next_if(|place| place.position < position).is_some() {}
+        let known = self.known.next_if(|place| place.position == position)?;
+        let (since, place) = self.running.replace((position, known))?;
+        (place.digest != known.digest).then_some(since)
     }
 }
