@@ -31,7 +31,7 @@ use std::time::Duration;
 pub use admin::Items;
 pub use error::StartError;
 pub use inspect::StoredMetadata;
-pub use messages::{QuorumMember, QuorumReport};
+pub use messages::{QuorumMember, QuorumReport, list_messages};
 use parking_lot::Mutex;
 use sortie_config::Settings;
 pub use sortie_controller::{
@@ -40,6 +40,7 @@ pub use sortie_controller::{
 use sortie_controller::{QuorumStep, Verdict};
 use sortie_host::{Host, Instant, Listener, Stream, Task};
 use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
+pub use sortie_peer::Catalogue;
 use sortie_peer::{Introduction, Service};
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId};
 use tokio::sync::{Semaphore, mpsc, watch};

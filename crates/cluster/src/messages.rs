@@ -5,6 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sortie_controller::{Alteration, Comparison, IsrChange, LogEnd, NewPartitions, NewTopic, Registration};
 use sortie_metadata::{DiskId, Founding, ProcessId};
+use sortie_peer::Catalogue;
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, PartitionId, TopicId};
 
 use crate::raft;
@@ -123,4 +124,24 @@ pub(crate) struct Status {
     pub(crate) peers: Vec<String>,
     /// The controller's disk and address.
     pub(crate) controller: Option<(DiskId, String)>,
+}
+
+/// The requests, each reply, and the outcomes of commands.
+pub fn list_messages(catalogue: &mut impl Catalogue) {
+    use sortie_controller::{CreatedTopic, IsrOutcome, RegistrationError};
+    use sortie_protocol::{ApiError, ProducerId};
+
+    catalogue.add::<Request>();
+    raft::list_messages(catalogue);
+    catalogue.add::<Command>();
+    catalogue.add::<Pulse>();
+    catalogue.add::<Option<Decided>>();
+    catalogue.add::<LogEnds>();
+    catalogue.add::<Status>();
+    catalogue.add::<Result<(BrokerId, BrokerEpoch), RegistrationError>>();
+    catalogue.add::<Vec<Result<CreatedTopic, ApiError>>>();
+    catalogue.add::<Vec<Result<(), ApiError>>>();
+    catalogue.add::<QuorumReport>();
+    catalogue.add::<Vec<IsrOutcome>>();
+    catalogue.add::<std::ops::Range<ProducerId>>();
 }

@@ -12,6 +12,11 @@ use sortie_host::{Frames, Output, Stream, Writer};
 /// Room for a snapshot of the largest cluster's metadata.
 const MAX_FRAME_BYTES: usize = 256 << 20;
 
+/// Is told each type that a node decodes from its peers, so that tests can fuzz types which are otherwise private.
+pub trait Catalogue {
+    fn add<T: Serialize + DeserializeOwned>(&mut self);
+}
+
 pub struct Channel {
     frames: Frames,
     writer: Writer,

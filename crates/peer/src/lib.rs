@@ -6,5 +6,5 @@ mod handshake;
 #[cfg(test)]
 mod tests;
 
-pub use channel::Channel;
+pub use channel::{Catalogue, Channel};
 pub use handshake::{Credentials, HandshakeError, Introduction, Service};

@@ -1,7 +1,7 @@
 //! Kafka's wire format: guarded decoding, record batches, compression, ids and error codes. It does no I/O.
 
 pub mod batch;
-mod compression;
+pub mod compression;
 mod error;
 pub mod fetch_response;
 mod ids;

@@ -28,6 +28,7 @@ pub use crate::directory::LocalTopic;
 pub use crate::inbox::Inbox;
 pub use crate::logs::Logs;
 pub use crate::partition::{Acks, Appended, Bounds, Commit, Fetch, Fetched, Partition};
+pub use crate::session::list_messages;
 
 /// Cheap to clone. Its work stops when the last clone is dropped.
 #[derive(Clone)]

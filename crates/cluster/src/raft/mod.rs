@@ -26,7 +26,7 @@ use sortie_metadata::{Change, DiskId, Image};
 use tokio::sync::watch;
 
 pub(crate) use self::inspect::inspect;
-pub(crate) use self::network::{Reply, Request};
+pub(crate) use self::network::{Reply, Request, list_messages};
 use crate::messages::{QuorumMember, QuorumReport};
 use crate::peers::Peers;
 

@@ -49,6 +49,14 @@ pub(crate) enum Appended {
     HigherVote(Vote),
 }
 
+pub(crate) fn list_messages(catalogue: &mut impl sortie_peer::Catalogue) {
+    catalogue.add::<Request>();
+    catalogue.add::<Appended>();
+    catalogue.add::<VoteResponse<Types>>();
+    catalogue.add::<SnapshotResponse<Types>>();
+    catalogue.add::<TransferLeaderResponse<Types>>();
+}
+
 impl Raft {
     /// `None` once Raft has stopped.
     pub(crate) async fn answer(&self, request: Request) -> Option<Reply> {

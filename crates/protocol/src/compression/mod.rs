@@ -59,7 +59,7 @@ impl From<Codec> for Compression {
 }
 
 impl Compression {
-    pub(crate) fn append(self, plain: &[u8], out: &mut Vec<u8>) {
+    pub fn append(self, plain: &[u8], out: &mut Vec<u8>) {
         match self.codec {
             Codec::None => out.write_all(plain),
             Codec::Gzip => gzip::compress(plain, self.level, out),
@@ -78,14 +78,14 @@ enum Failure {
 }
 
 /// Uncompressed bytes: the input itself, or the front of this thread's scratch space, which is given back on drop.
-pub(crate) enum Plain<'a> {
+pub enum Plain<'a> {
     Input(&'a [u8]),
     Scratch(Vec<u8>, usize),
 }
 
 /// Never writes more than `limit` bytes. Uncompressed input is passed through, whatever its size.
 #[inline]
-pub(crate) fn decompressed(codec: Codec, input: &[u8], limit: usize) -> Result<Plain<'_>, BatchError> {
+pub fn decompressed(codec: Codec, input: &[u8], limit: usize) -> Result<Plain<'_>, BatchError> {
     let decompress = match codec {
         Codec::None => return Ok(Plain::Input(input)),
         Codec::Gzip => gzip::decompress,

@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use sortie_host::Output;
 use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
 use sortie_replication::Cleaned;
-use sortie_storage::{Goal, Mark, Producers};
+use sortie_storage::{Goal, Loan, Mark, Producers};
 
 /// Only a peer that has proved the secret gets this far, and one batch can be as large as a client's request.
 pub(crate) const MAX_FRAME: usize = i32::MAX as usize;
@@ -104,6 +104,13 @@ pub(crate) enum ToFollower {
         slot: u64,
     },
     Ping(u64),
+}
+
+/// Each type that either side decodes.
+pub fn list_messages(catalogue: &mut impl sortie_cluster::Catalogue) {
+    catalogue.add::<ToLeader>();
+    catalogue.add::<ToFollower>();
+    catalogue.add::<Loan>();
 }
 
 pub(crate) fn put(output: &mut Output, message: &impl Serialize) {

@@ -17,6 +17,7 @@ use sortie_host::{Instant, Task};
 use sortie_protocol::BrokerId;
 
 pub(crate) use self::leader::{Link, accept};
+pub use self::messages::list_messages;
 pub(crate) use self::messages::{Cleaning, MAX_FRAME, Piece, Position, ToFollower, ToLeader, put, take};
 use crate::Node;
 use crate::partition::Partition;
