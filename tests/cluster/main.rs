@@ -4,6 +4,7 @@
 mod bad_input;
 mod clients;
 mod failures;
+mod faults;
 mod floods;
 mod groups;
 mod harness;

@@ -89,6 +89,11 @@ impl Node {
         self.runs.last_mut().expect("the node was started")
     }
 
+    /// Hands over its processes, with their logs.
+    pub fn take_runs(&mut self) -> Vec<Process> {
+        std::mem::take(&mut self.runs)
+    }
+
     pub fn kill(&mut self) {
         self.process().signal(Signal::KILL);
         self.process().wait();

@@ -36,7 +36,7 @@ pub fn create(bootstrap: &str, topic: NewTopic) {
     let admin: AdminClient<_> = config(bootstrap, &[]).create().unwrap();
     let options = AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE));
     let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
-    assert_eq!(runtime.block_on(admin.create_topics([&topic], &options)).unwrap(), [Ok(TOPIC.to_owned())]);
+    assert_eq!(runtime.block_on(admin.create_topics([&topic], &options)).unwrap(), [Ok(topic.name.to_owned())]);
 }
 
 /// A consumer that does not join `group`.

@@ -10,7 +10,7 @@ mod writer;
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-pub use cluster::Cluster;
+pub use cluster::{Cluster, Node};
 pub use ports::Ports;
 pub use process::{Process, sortie};
 pub use writer::{Load, Writer};

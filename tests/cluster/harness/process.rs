@@ -9,9 +9,9 @@ use tempfile::NamedTempFile;
 
 use super::wait_for;
 
-/// The binary under test, out of reach of the developer's own `SORTIE_*` variables.
+/// The binary under test, which `SORTIE_BINARY` may name, out of reach of the developer's own `SORTIE_*` variables.
 pub fn sortie() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_sortie"));
+    let mut command = Command::new(std::env::var_os("SORTIE_BINARY").unwrap_or(env!("CARGO_BIN_EXE_sortie").into()));
     command.env_clear().env("RUST_BACKTRACE", "1");
     command
 }
