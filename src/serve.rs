@@ -8,6 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sortie_broker::Node;
 use sortie_config::Settings;
 use sortie_host::Host;
+use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::options::Options;
 use crate::signals::Signals;
@@ -35,6 +36,9 @@ impl Serve {
                 std::process::exit(1);
             })?;
         }
+
+        settings.memory_limit = memory_limit();
+        tracing::debug!("{} MiB of memory are for data in flight", settings.memory_shares().total >> 20);
 
         let threads = match settings.network_threads {
             0 => std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).max(1)),
@@ -109,6 +113,15 @@ async fn announce_and_serve(node: &Node, settings: &Settings) -> Result<()> {
 pub fn suggest_a_command(bootstrap: &str) {
     logging::print(&format!("Try: echo hello | kcat -b {bootstrap} -t greetings -P"));
     logging::print(&format!("     kcat -b {bootstrap} -t greetings -C -e"));
+}
+
+/// The memory of this process's control group, or else of the machine.
+fn memory_limit() -> Option<u64> {
+    let (mut system, me) = (System::new().ok()?, sysinfo::get_current_pid().ok()?);
+    system.refresh_memory();
+    system.refresh_processes_specifics(ProcessesToUpdate::Some(&[me]), false, ProcessRefreshKind::nothing());
+    let group = system.process(me).and_then(|process| process.cgroup_limits()).or_else(|| system.cgroup_limits());
+    Some(group.map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&bytes| bytes > 0)
 }
 
 /// The usual soft limit of 1,024 is too few for a node's connections and segments.

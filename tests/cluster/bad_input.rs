@@ -20,11 +20,17 @@ fn under_load(mischief: impl FnOnce(&str)) {
     mischief(address);
     load.assert_all_stored(address);
 
-    if cfg!(target_os = "linux") {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", cluster.nodes[0].process().id())).unwrap();
+    let peak = peak_memory(cluster.nodes[0].process().id());
+    assert!(peak.is_none_or(|peak| peak < 300 << 20), "peak memory: {peak:?}");
+}
+
+/// The most bytes that a process has had resident, on a system that tells.
+pub fn peak_memory(process: u32) -> Option<usize> {
+    cfg!(target_os = "linux").then(|| {
+        let status = std::fs::read_to_string(format!("/proc/{process}/status")).unwrap();
         let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap();
-        assert!(peak.trim_end_matches("kB").trim().parse::<u64>().unwrap() < 300 << 10, "peak memory: {peak}");
-    }
+        peak.trim_end_matches("kB").trim().parse::<usize>().unwrap() << 10
+    })
 }
 
 #[test]
@@ -84,6 +90,10 @@ fn an_oversized_batch_is_too_large() {
 
 #[test]
 fn a_decompression_bomb_is_too_large() {
+    under_load(|address| assert_eq!(produce(address, bomb()), Some(ErrorCode::MessageTooLarge)));
+}
+
+pub fn bomb() -> Vec<u8> {
     // One well-formed record whose value is 1 GiB of zeros: its length, three zeros, no key, and the value's length.
     let start = [0x94, 0x80, 0x80, 0x80, 0x08, 0, 0, 0, 1, 0x80, 0x80, 0x80, 0x80, 0x08];
     let frame = |bytes: &[u8]| zstd::bulk::compress(bytes, 1).unwrap();
@@ -92,10 +102,10 @@ fn a_decompression_bomb_is_too_large() {
     let (length, checksum) = (bomb.len() as u32 - 12, crc_fast::crc32_iscsi(&bomb[21..]));
     bomb[8..12].copy_from_slice(&length.to_be_bytes());
     bomb[17..21].copy_from_slice(&checksum.to_be_bytes());
-    under_load(|address| assert_eq!(produce(address, bomb), Some(ErrorCode::MessageTooLarge)));
+    bomb
 }
 
-fn batch(codec: Codec, value: &[u8]) -> Vec<u8> {
+pub fn batch(codec: Codec, value: &[u8]) -> Vec<u8> {
     let mut builder = Builder::new(codec);
     builder.push(Timestamp(1), None, Some(value), &[]);
     builder.finish().bytes.into()

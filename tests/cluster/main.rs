@@ -10,5 +10,6 @@ mod groups;
 mod harness;
 mod inspect;
 mod lifecycle;
+mod overload;
 mod refusals;
 mod timestamps;

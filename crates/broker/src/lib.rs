@@ -4,6 +4,7 @@
 
 mod api;
 mod connection;
+mod memory;
 mod node;
 
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use std::sync::Arc;
 use sortie_cluster::{Cluster, Me};
 use sortie_config::Settings;
 use sortie_coordinator::Groups;
-use sortie_host::{Budget, Host};
+use sortie_host::Host;
 use sortie_replica::Replicas;
 
 pub use crate::node::{Node, StartError};
@@ -24,6 +25,5 @@ pub(crate) struct Broker {
     pub cluster: Cluster,
     pub replicas: Replicas,
     pub groups: Groups,
-    request_memory: Arc<Budget>,
-    reply_memory: Arc<connection::ReplyMemory>,
+    memory: memory::Memory,
 }

@@ -9,13 +9,14 @@ use parking_lot::Mutex;
 use sortie_cluster::{Cluster, Startup};
 use sortie_config::Settings;
 use sortie_coordinator::Groups;
-use sortie_host::{Budget, Host, Listener, Queue, Task};
+use sortie_host::{Host, Listener, Queue, Task};
 use sortie_metadata::LastStop;
 use sortie_protocol::BrokerId;
 use sortie_replica::{Logs, Replicas};
 use sortie_storage::{Options, Storage};
 use tokio::sync::watch;
 
+use crate::memory::Memory;
 use crate::{Broker, connection};
 
 /// Until the node serves, clients are kept waiting for this long and then turned away, to try another node.
@@ -67,7 +68,7 @@ impl Node {
         host.blocking(Queue::Metadata, |disk| disk.lock()).await.map_err(unusable)?;
         let clients = listen(&host, &settings.listen, "--listen").await?;
         let peer_listener = listen(&host, &settings.peer_listen, "--peer-listen").await?;
-        let options = Options { journal_bytes: settings.journal_bytes, tail_bytes: settings.tail_bytes };
+        let options = Options { journal_bytes: settings.journal_bytes, tail_bytes: settings.memory_shares().tails };
         let logs = Logs::new(Storage::open(&host, options).await.map_err(unusable)?);
 
         let client_address = clients.local_address();
@@ -172,8 +173,8 @@ async fn join(
     logs.storage.acknowledge_stop().await;
     let replicas = Replicas::start(&host, settings.clone(), cluster.clone(), me, logs).await;
     let groups = Groups::start(host.clone(), settings.clone(), replicas.clone(), me.id);
-    let request_memory = Budget::new(settings.queued_max_request_bytes);
-    Ok(Arc::new(Broker { host, settings, me, cluster, replicas, groups, request_memory, reply_memory: Arc::default() }))
+    let memory = Memory::new(&settings);
+    Ok(Arc::new(Broker { host, settings, me, cluster, replicas, groups, memory }))
 }
 
 async fn serve(

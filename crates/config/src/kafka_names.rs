@@ -38,6 +38,7 @@ pub(crate) static NAMES: &[(&[&str], Meaning)] = &[
         &["controller.quorum.voters", "controller.quorum.bootstrap.servers", "zookeeper."],
         Meaning::Refused("list the nodes' peer addresses in peers"),
     ),
+    (&["queued.max.request.bytes"], Meaning::Refused("requests get an eighth of inflight.memory.bytes, so set that")),
     (&["metadata.log.dir"], Meaning::Refused("metadata is kept in data.dir")),
     (
         &["offsets.topic.replication.factor"],

@@ -77,10 +77,11 @@ table! {
         /// How often committed offsets are checked against their retention.
         offsets_retention_check: Duration, "offsets.retention.check.interval.ms" = "600000", millis(1, INT);
 
-        /// The largest request. A larger one closes its connection.
+        /// The memory for data in flight: requests, the newest records, decompression and replies. 0 means half of the
+        /// memory of the container or machine, and at most 1 GiB.
+        inflight_memory_bytes: usize, "inflight.memory.bytes" = "0", bytes(0, LONG);
+        /// The largest request, unless a quarter of inflight.memory.bytes is less. A larger one closes its connection.
         socket_request_max_bytes: usize, "socket.request.max.bytes" = "104857600", bytes(1, INT);
-        /// The memory for requests that are being read, over all connections.
-        queued_max_request_bytes: usize, "queued.max.request.bytes" = "67108864", bytes(MIB, LONG);
         /// The most records in one fetch response, unless its first batch is larger.
         fetch_max_bytes: usize, "fetch.max.bytes" = "57671680", bytes(KIB, INT);
         /// The most client connections. Further ones are closed at once. Whatever this says, clients get under half of
@@ -105,7 +106,8 @@ table! {
         scrub_bytes_per_second: u64, "log.scrub.bytes.per.second" = "8388608", bytes(1, LONG);
         /// How much the journal holds between checkpoints. More means fewer checkpoints and a longer recovery.
         journal_bytes: u64, "journal.bytes" = "268435456", bytes(MIB, LONG);
-        /// The memory for the newest records of all partitions, from which most reads are served.
+        /// The memory for the newest records of all partitions, from which most reads are served, unless an eighth of
+        /// inflight.memory.bytes is less.
         tail_bytes: usize, "tail.bytes" = "50331648", bytes(256 * KIB, LONG);
         /// The threads that serve clients and replication. 0 means half of the cores, and at least one.
         network_threads: usize, "num.network.threads" = "0", count(0, 1024);
@@ -117,6 +119,8 @@ table! {
         open_file_limit: Option<u64>,
         /// The settings of a topic that overrides none.
         topic_defaults: TopicConfig,
+        /// The memory of the container or machine.
+        memory_limit: Option<u64>,
     }
 }
 
@@ -132,6 +136,9 @@ impl Settings {
     pub(crate) fn check(&self) -> Result<(), String> {
         if self.broker_heartbeat_interval >= self.broker_session_timeout {
             return Err("broker.heartbeat.interval.ms must be less than broker.session.timeout.ms".into());
+        }
+        if (1..crate::memory::LEAST).contains(&self.inflight_memory_bytes) {
+            return Err("inflight.memory.bytes must be at least 32MiB, or 0 to follow the container's limit".into());
         }
         if self.group_min_session_timeout > self.group_max_session_timeout {
             return Err("group.min.session.timeout.ms must not exceed group.max.session.timeout.ms".into());

@@ -96,6 +96,11 @@ impl Deref for Buffer {
 }
 
 impl Slice {
+    /// All the memory that this keeps alive.
+    pub(crate) fn pinned(&self) -> usize {
+        self.allocation.layout.size()
+    }
+
     pub fn slice(&self, range: Range<usize>) -> Slice {
         assert!(range.start <= range.end && range.end <= self.range.len(), "slice out of bounds");
         let range = self.range.start + range.start..self.range.start + range.end;

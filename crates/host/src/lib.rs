@@ -3,11 +3,13 @@
 //! No other crate on the server's path touches any of these itself, so the same node runs under the simulator, which
 //! supplies its own [`Platform`]. This crate knows nothing of Kafka.
 
+mod budget;
 mod buffer;
 mod disk;
 mod frames;
 mod net;
 mod output;
+mod pool;
 mod real;
 
 use std::future::Future;
@@ -16,12 +18,14 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use budget::Budget;
 pub use buffer::{BLOCK, Buffer, Slice};
 pub use disk::{Disk, File, FileRange, Format, Space, checksum};
-pub use frames::{Budget, Frames};
+pub use frames::Frames;
 pub use futures_util::future::BoxFuture;
 pub use net::{Listen, Listener, PipeReader, PipeWriter, Reader, Stream, Writer};
 pub use output::Output;
+pub use pool::{Account, Charge, Pool};
 pub use real::RealDisk;
 /// A reading of the monotonic clock, which is tokio's so that the simulator can stop and advance it.
 pub use tokio::time::Instant;

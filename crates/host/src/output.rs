@@ -7,7 +7,6 @@ use crate::{FileRange, Slice};
 
 /// Copying less than this is cheaper than sharing it.
 const WORTH_SHARING: usize = 2048;
-const KEPT: usize = 64 << 10;
 
 /// A sequence of bytes, of which the large runs are not copied but refer to shared memory or to files.
 #[derive(Default)]
@@ -92,11 +91,20 @@ impl Output {
         (self.parts_len, self.sent_inline) = (0, 0);
     }
 
-    /// Gives back the memory of an unusually large message, once it is sent.
-    pub fn shrink(&mut self) {
-        if self.is_empty() && self.inline.capacity() > KEPT {
-            *self = Self::default();
-        }
+    /// Its own memory, which it keeps when it is emptied.
+    pub fn capacity(&self) -> usize {
+        self.inline.capacity() + self.parts.capacity() * size_of::<(usize, Part)>()
+    }
+
+    /// The memory that it holds, with `per_file` for each open file. If it is `old`, it may be all that keeps the
+    /// buffers of its slices alive.
+    pub fn weight(&self, per_file: usize, old: bool) -> usize {
+        let weigh = |(_, part): &(usize, Part)| match part {
+            Part::Memory(slice) if old => slice.pinned(),
+            Part::Memory(slice) => slice.len(),
+            Part::File(_) => per_file,
+        };
+        self.capacity() + self.parts.iter().map(weigh).sum::<usize>()
     }
 
     /// Hands each run of bytes to `visit`, in order, reading any files on the calling thread.

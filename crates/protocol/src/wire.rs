@@ -18,6 +18,7 @@ const MAX_ELEMENTS: usize = 250_000;
 const MAX_FIELDS: usize = 2_000_000;
 /// What a string, a run of bytes or an unknown tag counts as, since it takes more memory than a number.
 const FIELDS_PER_SLICE: usize = 4;
+const BYTES_PER_FIELD: usize = 48;
 
 #[derive(Debug, thiserror::Error)]
 pub enum WireError {
@@ -39,11 +40,20 @@ pub fn peek(mut frame: &[u8]) -> Option<Head> {
     (frame.len() >= 8).then(|| Head { key: frame.get_i16(), version: frame.get_i16(), correlation_id: frame.get_i32() })
 }
 
-/// Returns the client's id and the request, which share `frame`. Trailing bytes are ignored: librdkafka sends some.
-pub fn decode_request<R: Request>(frame: Bytes, version: i16) -> Result<(Option<StrBytes>, R), WireError> {
+/// A request, which shares its frame.
+pub struct Decoded<R> {
+    pub client_id: Option<StrBytes>,
+    pub request: R,
+    /// Roughly the memory that it and an answer to each of its parts take, besides the frame.
+    pub weight: usize,
+}
+
+/// Trailing bytes are ignored: librdkafka sends some.
+pub fn decode_request<R: Request>(frame: Bytes, version: i16) -> Result<Decoded<R>, WireError> {
     let mut guard = Guard { frame: &frame, unread: &frame, fields: MAX_FIELDS };
     let header = RequestHeader::decode(&mut guard, R::header_version(version)).map_err(malformed)?;
-    Ok((header.client_id, R::decode(&mut guard, version).map_err(malformed)?))
+    let request = R::decode(&mut guard, version).map_err(malformed)?;
+    Ok(Decoded { client_id: header.client_id, request, weight: (MAX_FIELDS - guard.fields) * BYTES_PER_FIELD })
 }
 
 /// Appends the frame to `out`, or leaves `out` as it was.
@@ -171,7 +181,8 @@ mod tests {
         for version in 3..=13 {
             let frame = Bytes::from([encoded(version, &request), vec![0; 3]].concat());
             assert_eq!(peek(&frame), Some(Head { key: 0, version, correlation_id: 9 }));
-            let (client, decoded) = decode_request::<ProduceRequest>(frame.clone(), version).unwrap();
+            let Decoded { client_id: client, request: decoded, .. } =
+                decode_request::<ProduceRequest>(frame.clone(), version).unwrap();
             assert!(client.as_deref() == Some("test") && decoded == request);
             let records = decoded.topic_data[0].partition_data[0].records.as_ref().unwrap();
             assert!(frame.as_ptr_range().contains(&records.as_ptr()));
@@ -182,7 +193,7 @@ mod tests {
     fn a_commit_for_a_hundred_thousand_topics_passes() {
         let topic = OffsetCommitRequestTopic::default().with_partitions(vec![OffsetCommitRequestPartition::default()]);
         let frame = encoded(9, &OffsetCommitRequest::default().with_topics(vec![topic; 100_000]));
-        assert_eq!(decode_request::<OffsetCommitRequest>(frame.into(), 9).unwrap().1.topics.len(), 100_000);
+        assert_eq!(decode_request::<OffsetCommitRequest>(frame.into(), 9).unwrap().request.topics.len(), 100_000);
     }
 
     #[test]
@@ -234,7 +245,7 @@ mod tests {
                 *at.get_mut(&mut frame) = byte;
             }
             let mut frame = Bytes::from(frame);
-            let guarded = decode_request::<ProduceRequest>(frame.clone(), version).ok().map(|(_, request)| request);
+            let guarded = decode_request::<ProduceRequest>(frame.clone(), version).ok().map(|it| it.request);
             let header = RequestHeader::decode(&mut frame, ProduceRequest::header_version(version));
             prop_assert_eq!(guarded, header.and_then(|_| ProduceRequest::decode(&mut frame, version)).ok());
         }

@@ -89,7 +89,7 @@ impl Replicas {
         let cleaner = move || {
             let settings = cluster.settings();
             CleanerOptions {
-                map_bytes: settings.cleaner_map_bytes,
+                map_bytes: settings.memory_shares().cleaner_map,
                 backoff: settings.cleaner_backoff,
                 bytes_per_second: settings.cleaner_bytes_per_second,
             }

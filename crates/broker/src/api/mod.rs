@@ -17,7 +17,9 @@ macro_rules! requests {
         ) -> Result<(), crate::connection::Closed> {
             use sortie_protocol::{messages, wire};
             $(if super::is::<messages::$request>(head, $min..=$max) {
-                let (client_id, request) = wire::decode_request::<messages::$request>(frame, head.version)?;
+                let wire::Decoded { client_id, request, weight } =
+                    wire::decode_request::<messages::$request>(frame, head.version)?;
+                let _held = cx.account.try_hold(weight)?;
                 cx.client_id = client_id;
                 // Boxed, so that a connection's task is not as large as the largest handler.
                 let response = Box::pin($module::handle(cx, request)).await;
@@ -38,7 +40,7 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sortie_host::Output;
+use sortie_host::{Account, Output};
 use sortie_protocol::messages::api_versions_response::ApiVersion;
 use sortie_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 use sortie_protocol::wire::{self, Head, Request};
@@ -74,6 +76,8 @@ struct Served {
 /// What a handler knows of its request, apart from the body.
 pub(crate) struct Context {
     pub broker: Arc<Broker>,
+    /// The memory that the connection holds.
+    pub account: Arc<Account>,
     pub version: i16,
     pub client_id: Option<StrBytes>,
     pub local: SocketAddr,

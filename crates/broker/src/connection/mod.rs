@@ -6,6 +6,8 @@
 mod replies;
 
 use std::io;
+use std::io::ErrorKind::{InvalidData, OutOfMemory, TimedOut};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -16,7 +18,6 @@ use sortie_host::{Frames, Host, Listener, Stream, Task};
 use sortie_protocol::wire::{self, Head, WireError};
 
 use self::replies::Replies;
-pub(crate) use self::replies::ReplyMemory;
 use crate::Broker;
 use crate::api::{self, Context, fetch, produce};
 
@@ -34,6 +35,8 @@ pub(crate) enum Closed {
     /// Closing is the only way to tell such a producer, and makes it refresh its metadata.
     #[error("a produce with acks=0 failed: {0}")]
     Unacknowledged(String),
+    #[error("a fetch {0}")]
+    Fetch(&'static str),
     #[error("it was idle for too long")]
     Idle,
 }
@@ -75,17 +78,16 @@ pub(crate) async fn next(host: &Host, listener: &mut Listener) -> Stream {
 }
 
 async fn run(broker: Arc<Broker>, Stream { reader, writer, local, remote }: Stream) {
+    let (memory, account) = (&broker.memory, broker.memory.pool.account());
     let mut connection = Connection {
-        frames: Frames::new(reader, broker.settings.socket_request_max_bytes)
-            .with_budget(broker.request_memory.clone()),
-        read_ahead: None,
-        replies: Replies::new(&broker, writer),
-        fetches: fetch::Session::default(),
-        cx: Context { broker, version: 0, client_id: None, local, remote },
+        frames: Frames::new(reader, memory.largest_request).with_budget(memory.requests.clone(), account.charge()),
+        replies: Replies::new(&broker, &account, writer),
+        fetches: fetch::Fetches::new(&account),
+        cx: Context { broker, account: account.clone(), version: 0, client_id: None, local, remote },
     };
-    match connection.serve().await {
+    match account.supervise(pin!(connection.serve())).await.unwrap_or_else(|error| Err(error.into())) {
         Ok(()) => {}
-        Err(Closed::Io(error)) if !matches!(error.kind(), io::ErrorKind::InvalidData | io::ErrorKind::TimedOut) => {}
+        Err(Closed::Io(error)) if !matches!(error.kind(), InvalidData | TimedOut | OutOfMemory) => {}
         Err(Closed::Idle) => tracing::debug!("closed the idle connection from {remote}"),
         Err(why) => tracing::info!("closed the connection from {remote}: {why}"),
     }
@@ -94,63 +96,63 @@ async fn run(broker: Arc<Broker>, Stream { reader, writer, local, remote }: Stre
 struct Connection {
     cx: Context,
     frames: Frames,
-    /// A request that arrived while a fetch was waiting.
-    read_ahead: Option<Bytes>,
     replies: Replies,
-    fetches: fetch::Session,
+    fetches: fetch::Fetches,
 }
 
 impl Connection {
     async fn serve(&mut self) -> Result<(), Closed> {
         loop {
-            self.replies.make_room(&self.cx).await?;
-            let frame = match self.read_ahead.take() {
+            if self.replies.is_full(&self.cx) {
+                aside(&mut self.frames, pin!(self.replies.make_room(&self.cx))).await?;
+            }
+            let frame = match self.frames.buffered()? {
                 Some(frame) => Some(frame),
-                None => match self.frames.buffered()? {
-                    Some(frame) => Some(frame),
-                    None => self.replies.send_until(&self.cx, self.frames.next()).await??,
-                },
+                None => self.replies.send_until(&self.cx, self.frames.next()).await??,
             };
-            let Some(frame) = frame else { return self.replies.drain(&self.cx).await };
+            let Some(frame) = frame else { return self.drain().await };
             let head = wire::peek(&frame).ok_or(Closed::Short)?;
-            if let Err(why) = self.handle(head, frame).await {
+            match self.handle(head, frame).await {
+                Ok(()) => self.frames.handled()?,
+                Err(why @ (Closed::Io(_) | Closed::Idle)) => return Err(why),
                 // The earlier requests were good, and their client may be waiting to hear so.
-                if !matches!(why, Closed::Io(_) | Closed::Idle) {
-                    self.replies.drain(&self.cx).await?;
-                }
-                return Err(why);
+                Err(why) => return self.drain().await.and(Err(why)),
             }
         }
     }
 
     async fn handle(&mut self, head: Head, frame: Bytes) -> Result<(), Closed> {
         self.cx.version = head.version;
-        let Self { cx, replies, frames, read_ahead, fetches } = self;
         if produce::serves(head) {
-            let mut appending = std::pin::pin!(produce::append(cx, head, frame));
-            // It nearly always finishes at once, and then the replies can wait to share a write.
+            let mut appending = pin!(produce::append(&self.cx, head, frame));
+            // It nearly always finishes at once, and then the replies can wait to share a write. If not, it is this
+            // node that is behind, and the frame stays in the budget to hold further requests back.
             let waiting = match poll_immediate(&mut appending).await {
                 Some(waiting) => waiting,
-                None => replies.send_until(cx, appending).await?,
+                None => self.replies.send_until(&self.cx, appending).await?,
             };
-            replies.push(waiting?);
+            self.replies.push(waiting?);
             return Ok(());
         }
-        replies.drain(cx).await?;
-        if !fetch::serves(head) {
-            return api::dispatch(cx, head, frame, replies.output()).await;
+        self.drain().await?;
+        let Self { cx, replies, frames, fetches } = self;
+        if fetch::serves(head) {
+            fetches.handle(cx, head, frame, async { Ok(frames.watch().await?) }, replies.output()).await
+        } else {
+            aside(frames, pin!(api::dispatch(cx, head, frame, replies.output()))).await
         }
-        // A fetch may wait for as long as its client likes, so notice if that client goes away.
-        let gone = async {
-            *read_ahead = Some(frames.next().await?.ok_or(io::Error::from(io::ErrorKind::UnexpectedEof))?);
-            std::future::pending().await
-        };
-        tokio::select! {
-            biased;
-            done = fetch::handle(cx, fetches, head, frame, replies.output()) => done?,
-            gone = gone => return gone,
-        }
-        replies.charge();
-        Ok(())
+    }
+
+    async fn drain(&mut self) -> Result<(), Closed> {
+        aside(&mut self.frames, pin!(self.replies.drain(&self.cx))).await
+    }
+}
+
+/// Waits for something that the client can drag out, without keeping other clients' requests from being read.
+async fn aside(frames: &mut Frames, wait: impl Future<Output = Result<(), Closed>>) -> Result<(), Closed> {
+    tokio::select! {
+        biased;
+        done = wait => done,
+        error = frames.set_aside() => Err(error.into()),
     }
 }

@@ -4,41 +4,34 @@ use std::collections::VecDeque;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::task::{self, Poll};
 use std::time::Duration;
 
-use sortie_host::{Instant, Output, Writer};
+use sortie_host::{Account, Charge, Instant, Output, Pool, Writer};
 use tokio::time::Sleep;
 
 use super::Closed;
 use crate::Broker;
 use crate::api::{Context, produce};
+use crate::memory::Memory;
 
-/// Past either of these, a connection's further requests stay in its socket.
+/// Past any of these, a connection's further requests stay in its socket.
 const MOST_WAITING: usize = 256;
+const MOST_WAITING_BYTES: usize = 4 << 20;
 const MOST_UNSENT: usize = 256 << 10;
-/// For the fetch replies of all connections together.
-const REPLY_BUDGET: usize = 128 << 20;
-/// What a fetch gets when that is spent, so that slow readers cannot stop the others.
-const LEAST_REPLY: usize = 64 << 10;
-
-/// Counts the bytes of fetch replies that are not yet sent, since they keep tails in memory and files open.
-#[derive(Default)]
-pub(crate) struct ReplyMemory(AtomicUsize);
-
-impl ReplyMemory {
-    pub fn available(&self) -> usize {
-        REPLY_BUDGET.saturating_sub(self.0.load(Relaxed)).max(LEAST_REPLY)
-    }
-}
+/// The most buffer space that is kept from one reply for the next.
+const MOST_SPARE: usize = 128 << 10;
 
 pub(super) struct Replies {
     writer: Writer,
     output: Output,
     waiting: VecDeque<produce::Waiting>,
-    memory: Arc<ReplyMemory>,
-    charged: usize,
+    waiting_bytes: usize,
+    waiting_charge: Charge,
+    /// For output that the socket has not taken, with the account's age when it was weighed, unless it has grown since.
+    unsent_charge: (Charge, Option<usize>),
+    /// In an account of its own, since a cache is no reason to close a connection.
+    spare_charge: Charge,
     /// Fires by the deadline of the first waiting reply, and by the next check for idleness.
     timer: Pin<Box<Sleep>>,
     max_idle: Duration,
@@ -47,14 +40,16 @@ pub(super) struct Replies {
 }
 
 impl Replies {
-    pub fn new(broker: &Broker, writer: Writer) -> Self {
+    pub fn new(broker: &Broker, account: &Arc<Account>, writer: Writer) -> Self {
         let max_idle = broker.settings.connections_max_idle;
         Self {
             writer,
             output: Output::default(),
             waiting: VecDeque::new(),
-            memory: broker.reply_memory.clone(),
-            charged: 0,
+            waiting_bytes: 0,
+            waiting_charge: account.charge(),
+            unsent_charge: (account.charge(), None),
+            spare_charge: broker.memory.pool.account().charge(),
             timer: Box::pin(broker.host.sleep(max_idle / 8)),
             max_idle,
             active: (broker.host.now(), false),
@@ -64,7 +59,11 @@ impl Replies {
     /// A request with no reply gives `None`.
     pub fn push(&mut self, reply: Option<produce::Waiting>) {
         self.active.1 = true;
-        self.waiting.extend(reply);
+        if let Some(reply) = reply {
+            self.waiting_bytes += reply.weight;
+            self.waiting_charge.set(self.waiting_bytes);
+            self.waiting.push_back(reply);
+        }
     }
 
     /// For a reply that is written at once, after [`Replies::drain`].
@@ -73,23 +72,15 @@ impl Replies {
         &mut self.output
     }
 
-    /// Counts the output against the budget until it is sent.
-    pub fn charge(&mut self) {
-        if self.output.len() > LEAST_REPLY {
-            self.charged += self.output.len();
-            self.memory.0.fetch_add(self.output.len(), Relaxed);
-        }
-    }
-
-    fn refund(&mut self) {
-        if self.charged > 0 {
-            self.memory.0.fetch_sub(std::mem::take(&mut self.charged), Relaxed);
-        }
+    pub fn is_full(&self, cx: &Context) -> bool {
+        self.waiting.len() >= MOST_WAITING
+            || self.waiting_bytes >= MOST_WAITING_BYTES
+            || self.output.len() >= MOST_UNSENT
+            || (self.waiting_charge.bytes() > 0 && cx.account.is_greedy())
     }
 
     pub async fn make_room(&mut self, cx: &Context) -> Result<(), Closed> {
-        self.send_while(cx, |replies| replies.waiting.len() >= MOST_WAITING || replies.output.len() >= MOST_UNSENT)
-            .await
+        self.send_while(cx, |replies| replies.is_full(cx)).await
     }
 
     /// Sends every reply so far.
@@ -127,15 +118,13 @@ impl Replies {
                     break;
                 }
                 first.write(&mut self.output)?;
+                self.waiting_bytes -= first.weight;
+                self.unsent_charge.1 = None;
                 self.waiting.pop_front();
             }
-            let unsent = self.output.len();
-            if unsent > 0 {
-                if self.writer.poll_send(task, &mut self.output)?.is_ready() {
-                    self.refund();
-                    self.output.shrink();
-                }
-                self.active.1 |= self.output.len() < unsent;
+            self.waiting_charge.set(self.waiting_bytes);
+            if !self.output.is_empty() {
+                self.send(cx, task)?;
             }
             // Moving the timer for every request would cost more than letting it fire early now and then.
             if let Some(first) = self.waiting.front().filter(|first| first.deadline < self.timer.deadline()) {
@@ -153,10 +142,31 @@ impl Replies {
             self.timer.as_mut().reset(now + (self.max_idle / 8).max(Duration::from_millis(1)));
         }
     }
-}
 
-impl Drop for Replies {
-    fn drop(&mut self) {
-        self.refund();
+    fn send(&mut self, cx: &Context, task: &mut task::Context<'_>) -> Result<(), Closed> {
+        let (Memory { pool, per_file, .. }, before) = (&cx.broker.memory, self.output.len());
+        let all = self.writer.poll_send(task, &mut self.output)?.is_ready();
+        let sent = before - self.output.len();
+        self.active.1 |= sent > 0;
+        cx.account.sent(sent, all);
+        let (charge, weighed) = &mut self.unsent_charge;
+        if !all {
+            let age = cx.account.age();
+            if weighed.replace(age) != Some(age) {
+                charge.try_set(self.output.weight(*per_file, age > 1).max(Pool::GRAIN))?;
+            }
+            return Ok(());
+        }
+        *weighed = None;
+        charge.set(0);
+        let spare = self.output.capacity() + self.waiting.capacity() * size_of::<produce::Waiting>();
+        if spare < self.spare_charge.bytes() + Pool::GRAIN || (spare <= MOST_SPARE && pool.is_ample()) {
+            self.spare_charge.set(spare);
+        } else {
+            self.output = Output::default();
+            self.waiting.shrink_to_fit();
+            self.spare_charge.set(0);
+        }
+        Ok(())
     }
 }

@@ -70,45 +70,54 @@ impl From<BatchError> for Rejection {
     }
 }
 
-/// Checks one partition's records in a Produce request. The result shares `records` unless something had to change.
-pub fn check(records: &Bytes, rules: &Rules, now: Timestamp) -> Result<Checked, Rejection> {
-    let header = check_header(records, rules)?;
-    let body = decompressed(header.codec, &records[HEADER_LEN..], rules.max_decompressed_bytes())?;
-    check_body(header, records, &body, rules, now)
+/// What checking may still cost, over all the batches of a request.
+#[derive(Clone, Copy, Debug)]
+pub struct Allowance {
+    /// To decompress or compress.
+    pub bytes: usize,
+    /// Faulty records to describe one by one.
+    pub faults: usize,
 }
 
-/// [`check`] for a thread that must not be held up. Bytes that are decompressed or compressed come off `allowance`,
-/// and `None` means that it did not cover this batch.
+/// Checks one partition's records in a Produce request. The result shares `records` unless something had to change.
+pub fn check(records: &Bytes, rules: &Rules, now: Timestamp) -> Result<Checked, Rejection> {
+    let unlimited = &mut Allowance { bytes: usize::MAX, faults: usize::MAX };
+    check_within(records, rules, now, unlimited).expect("nothing exceeds this allowance")
+}
+
+/// [`check`], with what it costs taken off `allowance`. `None` means that the bytes did not cover this batch.
 pub fn check_within(
     records: &Bytes,
     rules: &Rules,
     now: Timestamp,
-    allowance: &mut usize,
+    allowance: &mut Allowance,
 ) -> Option<Result<Checked, Rejection>> {
     let header = match check_header(records, rules) {
         Ok(header) => header,
         Err(rejection) => return Some(Err(rejection)),
     };
     // Input takes time even if it decompresses to nothing.
-    if header.codec != Codec::None && header.size > *allowance {
+    if header.codec != Codec::None && header.size > allowance.bytes {
         return None;
     }
-    let limit = rules.max_decompressed_bytes().min(*allowance);
+    let limit = rules.max_decompressed_bytes().min(allowance.bytes);
     let body = match decompressed(header.codec, &records[HEADER_LEN..], limit) {
         Ok(body) => body,
         Err(error) => {
             // There is no telling how much work the failure took.
-            *allowance = 0;
-            return (!matches!(error, BatchError::TooLarge(_))).then(|| Err(error.into()));
+            allowance.bytes -= limit;
+            let might_fit = matches!(error, BatchError::TooLarge(_)) && limit < rules.max_decompressed_bytes();
+            return (!might_fit).then(|| Err(error.into()));
         }
     };
     if header.codec != Codec::None {
-        *allowance -= body.len().max(header.size);
+        allowance.bytes -= body.len().max(header.size);
     }
     if recompression(&header, rules).is_some() {
-        *allowance = allowance.checked_sub(body.len())?;
+        allowance.bytes = allowance.bytes.checked_sub(body.len())?;
     }
-    Some(check_body(header, records, &body, rules, now))
+    let checked = check_records(&header, &body, rules, now, &mut allowance.faults);
+    Some(checked.and_then(|max_timestamp| seal(header, records, &body, max_timestamp, rules, now)))
 }
 
 fn check_header(records: &[u8], rules: &Rules) -> Result<Header, Rejection> {
@@ -154,10 +163,17 @@ fn check_size(header: &Header, rules: &Rules) -> Result<(), Rejection> {
 }
 
 /// `body` is the records of `batch`, decompressed.
-fn check_body(sent: Header, batch: &Bytes, body: &[u8], rules: &Rules, now: Timestamp) -> Result<Checked, Rejection> {
+fn seal(
+    sent: Header,
+    batch: &Bytes,
+    body: &[u8],
+    max_timestamp: Timestamp,
+    rules: &Rules,
+    now: Timestamp,
+) -> Result<Checked, Rejection> {
     let mut header = sent;
     // Retention and look-ups by time rely on the maximum, which sarama leaves unset and kafkajs gets wrong.
-    header.set_time(check_records(&sent, body, rules, now)?, rules.log_append_time.then_some(now));
+    header.set_time(max_timestamp, rules.log_append_time.then_some(now));
     if let Some(compression) = recompression(&sent, rules) {
         let checked = compress(header, body, compression);
         check_size(&checked.header, rules)?;
@@ -174,7 +190,13 @@ fn recompression(header: &Header, rules: &Rules) -> Option<Compression> {
 }
 
 /// Returns the largest timestamp.
-fn check_records(header: &Header, body: &[u8], rules: &Rules, now: Timestamp) -> Result<Timestamp, Rejection> {
+fn check_records(
+    header: &Header,
+    body: &[u8],
+    rules: &Rules,
+    now: Timestamp,
+    describable: &mut usize,
+) -> Result<Timestamp, Rejection> {
     let limits = Limits::new(header, rules, now);
     let mut max_timestamp = NO_TIMESTAMP;
     let mut faults = Vec::new();
@@ -186,7 +208,7 @@ fn check_records(header: &Header, body: &[u8], rules: &Rules, now: Timestamp) ->
         }
         ControlFlow::Continue(())
     })?;
-    if faults.is_empty() { Ok(max_timestamp) } else { Err(limits.reject(&faults)) }
+    if faults.is_empty() { Ok(max_timestamp) } else { Err(limits.reject(&faults, describable)) }
 }
 
 /// What the rules come to for each record of one batch.
@@ -231,12 +253,14 @@ impl Limits {
     }
 
     #[cold]
-    fn reject(&self, faults: &[(i32, Fault)]) -> Rejection {
+    fn reject(&self, faults: &[(i32, Fault)], describable: &mut usize) -> Rejection {
         let (code, &(index, fault)) = match faults.iter().find(|(_, fault)| matches!(fault, Fault::Untimely(_))) {
             Some(untimely) => (ErrorCode::InvalidTimestamp, untimely),
             None => (ErrorCode::InvalidRecord, &faults[0]),
         };
-        let records = faults.iter().map(|&(index, fault)| (index, self.describe(index, fault))).collect();
+        let described = &faults[..faults.len().min(*describable)];
+        *describable -= described.len();
+        let records = described.iter().map(|&(index, fault)| (index, self.describe(index, fault))).collect();
         Rejection { error: ApiError::new(code, self.describe(index, fault)), records }
     }
 

@@ -11,7 +11,7 @@ use bytes::Bytes;
 
 pub use crate::compression::{Codec, Compression};
 pub use builder::{Builder, filler};
-pub use check::{Rejection, Rules, check, check_within};
+pub use check::{Allowance, Rejection, Rules, check, check_within};
 pub use header::{HEADER_LEN, Header, Producer, crc_matches, split};
 pub use records::{Headers, Record, RecordHeader, for_each_record, retain};
 

@@ -283,15 +283,16 @@ fn only_compression_spends_the_allowance() {
     let records = values(40, 10_000);
     let plain = build(Codec::None, &records);
     let body = plain.len() - HEADER_LEN;
-    assert!(check_within(&plain, &RULES, NOW, &mut 0).unwrap().is_ok());
-    assert!(check_within(&plain, &Rules { compression: Some(Codec::Lz4.into()), ..RULES }, NOW, &mut 0).is_none());
+    let of = |bytes| Allowance { bytes, faults: 0 };
+    assert!(check_within(&plain, &RULES, NOW, &mut of(0)).unwrap().is_ok());
+    assert!(check_within(&plain, &Rules { compression: Some(Codec::Lz4.into()), ..RULES }, NOW, &mut of(0)).is_none());
     for codec in [Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd] {
         let batch = build(codec, &records);
-        let mut allowance = body;
+        let mut allowance = of(body);
         assert!(check_within(&batch, &RULES, NOW, &mut allowance).unwrap().is_ok(), "{codec}");
-        assert_eq!(allowance, 0);
-        for mut too_little in (0..body).step_by(9973).chain([body - 1]) {
-            assert!(check_within(&batch, &RULES, NOW, &mut too_little).is_none(), "{codec}");
+        assert_eq!(allowance.bytes, 0);
+        for too_little in (0..body).step_by(9973).chain([body - 1]) {
+            assert!(check_within(&batch, &RULES, NOW, &mut of(too_little)).is_none(), "{codec}");
         }
     }
 }

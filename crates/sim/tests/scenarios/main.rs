@@ -10,6 +10,7 @@ mod disk;
 mod faults;
 mod groups;
 mod harness;
+mod limits;
 mod partitions;
 mod producers;
 mod quorum;

@@ -20,7 +20,11 @@ use crate::harness::{Setup, eventually, millis, run, seconds, topic};
 /// Records keep their timestamps, however old, and are never too old to keep.
 const KEEP: (&str, &str) = ("retention.ms", "-1");
 
-async fn partitions<const N: usize>(broker: &mut Connection, name: &str, configs: &[(&str, &str)]) -> [Partition; N] {
+pub async fn partitions<const N: usize>(
+    broker: &mut Connection,
+    name: &str,
+    configs: &[(&str, &str)],
+) -> [Partition; N] {
     let id = TopicId(create(broker, topic(name, N as i32, &[configs, &[KEEP]].concat())).await.topic_id);
     let partitions = std::array::from_fn(|index| Partition { topic: name.into(), topic_id: id, index: index as i32 });
     for partition in &partitions {
@@ -29,13 +33,13 @@ async fn partitions<const N: usize>(broker: &mut Connection, name: &str, configs
     partitions
 }
 
-fn records(codec: Codec, size: usize, timestamps: &[i64]) -> Bytes {
+pub fn records(codec: Codec, size: usize, timestamps: &[i64]) -> Bytes {
     let mut builder = Builder::new(codec);
     timestamps.iter().for_each(|&time| builder.push(Timestamp(time), None, Some(&vec![b'x'; size]), &[]));
     builder.finish().bytes
 }
 
-fn production(partition: &Partition, records: Option<Bytes>) -> ProduceRequest {
+pub fn production(partition: &Partition, records: Option<Bytes>) -> ProduceRequest {
     let data = PartitionProduceData::default().with_index(partition.index).with_records(records);
     let topic = TopicProduceData::default().with_name(partition.topic_name()).with_topic_id(partition.topic_id.0);
     ProduceRequest::default()
@@ -48,13 +52,13 @@ async fn produce_at(broker: &mut Connection, version: i16, request: ProduceReque
     broker.call_at(version, &request).await.unwrap().responses.remove(0).partition_responses.remove(0)
 }
 
-async fn write(broker: &mut Connection, partition: &Partition, size: usize, timestamps: &[i64]) {
+pub async fn write(broker: &mut Connection, partition: &Partition, size: usize, timestamps: &[i64]) {
     let request = production(partition, Some(records(Codec::None, size, timestamps)));
     assert_eq!(produce_at(broker, 13, request).await.error_code, 0);
 }
 
 /// All of one topic.
-fn fetch_of(wanted: &[(&Partition, i64)]) -> FetchRequest {
+pub fn fetch_of(wanted: &[(&Partition, i64)]) -> FetchRequest {
     let at = |&(partition, offset): &(&Partition, i64)| {
         FetchPartition::default()
             .with_partition(partition.index)
@@ -69,9 +73,9 @@ fn fetch_of(wanted: &[(&Partition, i64)]) -> FetchRequest {
 }
 
 /// Each partition's index, with its error or the base offsets of its batches.
-type Answers = Vec<(i32, Result<Vec<i64>, ErrorCode>)>;
+pub type Answers = Vec<(i32, Result<Vec<i64>, ErrorCode>)>;
 
-fn answers(response: &FetchResponse) -> Answers {
+pub fn answers(response: &FetchResponse) -> Answers {
     let partitions = response.responses.iter().flat_map(|topic| &topic.partitions);
     let answer = |partition: &fetch_response::PartitionData| {
         let batches = batch::split(partition.records.as_deref().unwrap_or_default()).map_while(Result::ok);
@@ -81,7 +85,7 @@ fn answers(response: &FetchResponse) -> Answers {
     partitions.map(answer).collect()
 }
 
-async fn fetch(broker: &mut Connection, request: FetchRequest) -> Answers {
+pub async fn fetch(broker: &mut Connection, request: FetchRequest) -> Answers {
     answers(&broker.call(&request).await.unwrap())
 }
 

@@ -12,19 +12,33 @@ use sortie_protocol::fetch_response::PartitionHead;
 use sortie_protocol::messages::FetchRequest;
 use sortie_protocol::messages::fetch_request::FetchPartition;
 use sortie_protocol::{ErrorCode, LeaderEpoch, Offset, Uuid};
-use sortie_replica::{Inbox, Partition};
+use sortie_replica::{Bounds, Inbox, Partition};
 use sortie_storage::Records;
 
 /// As many as one request can list.
 const MOST_PARTITIONS: usize = 250_000;
+/// No topic has a longer name.
+const LONGEST_NAME: usize = 249;
+
+/// Refuses what no client asks for, and would make a session or its replies huge.
+pub(super) fn check(request: &FetchRequest) -> Result<(), &'static str> {
+    if request.topics.iter().any(|topic| topic.topic.len() > LONGEST_NAME) {
+        return Err("names a topic with more than 249 characters");
+    }
+    if request.topics.iter().map(|topic| topic.partitions.len()).sum::<usize>() > MOST_PARTITIONS {
+        return Err("lists more than 250,000 partitions");
+    }
+    Ok(())
+}
 
 #[derive(Default)]
-pub(crate) struct Session {
+pub(super) struct Session {
     /// The id, and the epoch that comes next, if the client has asked for a session.
     open: Option<(i32, i32)>,
     by_id: bool,
     pub(super) topics: Vec<Topic>,
     topic_named: BTreeMap<Box<[u8]>, usize>,
+    name_bytes: usize,
     /// A partition's place here is also its token in the inbox. Places are not reused until all are renumbered.
     pub(super) entries: Vec<Entry>,
     live: usize,
@@ -50,6 +64,8 @@ pub(super) struct Entry {
     pub partition: Option<Arc<Partition>>,
     pub head: PartitionHead,
     pub records: Records,
+    /// The size of the records, even if they were not kept.
+    pub found: usize,
     /// The partition will put our token in the inbox when it changes.
     pub watching: bool,
     /// The next fetch will have something to say of it even if nothing changes.
@@ -70,6 +86,11 @@ pub(super) struct Wanted {
 }
 
 impl Entry {
+    pub fn set_bounds(&mut self, Bounds { start, high_watermark, .. }: Bounds) {
+        let blank = super::blank(self.head.index);
+        self.set_head(PartitionHead { high_watermark, last_stable: high_watermark, log_start: start, ..blank });
+    }
+
     pub fn set_head(&mut self, head: PartitionHead) {
         self.head_changed |= std::mem::replace(&mut self.head, head) != head;
     }
@@ -82,6 +103,11 @@ impl Session {
 
     pub(super) fn is_empty(&self) -> bool {
         self.live == 0
+    }
+
+    /// Roughly the memory that it takes, with that of its maps and lists.
+    pub(super) fn weight(&self) -> usize {
+        self.entries.capacity() * (size_of::<Entry>() + 64) + self.topics.capacity() * 320 + 2 * self.name_bytes
     }
 
     /// Takes in what the request adds, moves and forgets.
@@ -106,7 +132,7 @@ impl Session {
         }
 
         self.listed = full.then(Vec::new);
-        for topic in &request.topics {
+        for topic in request.topics.iter().filter(|topic| !topic.partitions.is_empty()) {
             let at = self.topic(&topic.topic, topic.topic_id);
             topic.partitions.iter().for_each(|partition| self.want(at, partition.partition, Wanted::from(partition)));
         }
@@ -120,23 +146,29 @@ impl Session {
             Some(_) => {}
             None => {
                 for topic in &request.forgotten_topics_data {
-                    let at = self.topic(&topic.topic, topic.topic_id);
-                    topic.partitions.iter().for_each(|&index| self.forget(at, index, None));
+                    if let Some(&at) = self.topic_named.get(self.key(&topic.topic, &topic.topic_id)) {
+                        topic.partitions.iter().for_each(|&index| self.forget(at, index, None));
+                    }
                 }
             }
         }
-        if self.live > MOST_PARTITIONS && !full {
+        if self.live > MOST_PARTITIONS {
             *self = Self::default();
             return Err(ErrorCode::FetchSessionIdNotFound);
         }
         Ok(())
     }
 
+    fn key<'a>(&self, name: &'a str, id: &'a Uuid) -> &'a [u8] {
+        if self.by_id { id.as_bytes() } else { name.as_bytes() }
+    }
+
     fn topic(&mut self, name: &str, id: Uuid) -> usize {
-        let key = if self.by_id { id.as_bytes() } else { name.as_bytes() };
+        let key = self.key(name, &id);
         if let Some(&at) = self.topic_named.get(key) {
             return at;
         }
+        self.name_bytes += name.len();
         self.topic_named.insert(key.into(), self.topics.len());
         self.topics.push(Topic { name: name.to_owned(), id: self.by_id.then_some(id), entries: BTreeMap::new() });
         self.topics.len() - 1
@@ -153,6 +185,7 @@ impl Session {
                 partition: None,
                 head: super::blank(index),
                 records: Records::default(),
+                found: 0,
                 watching: false,
                 more: false,
                 head_changed: false,
@@ -223,6 +256,21 @@ impl Session {
         }
     }
 
+    pub(super) fn drop_records(&mut self) {
+        self.seen.iter().for_each(|&at| self.entries[at].records = Records::default());
+    }
+
+    /// Has each partition that has records to give looked at afresh.
+    pub(super) fn look_again(&mut self) {
+        for seen in 0..self.seen.len() {
+            let at = self.seen[seen];
+            self.entries[at].found = 0;
+            if self.entries[at].more {
+                self.mark_changed(at);
+            }
+        }
+    }
+
     /// A full reply lists exactly what was asked for, and an incremental one only what has news.
     pub(super) fn choose_reported(&mut self) -> Vec<usize> {
         self.listed.take().unwrap_or_else(|| {
@@ -250,7 +298,7 @@ impl Session {
         }
         for at in seen.drain(..) {
             let entry = &mut self.entries[at];
-            (entry.records, entry.in_seen, entry.head_changed) = Default::default();
+            (entry.records, entry.found, entry.in_seen, entry.head_changed) = Default::default();
         }
         self.seen = seen;
     }

@@ -1,5 +1,7 @@
 //! Produce: checks and appends each partition's batch, and then waits for them to be acknowledged.
 
+mod checks;
+
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::task::{self, Poll};
@@ -7,22 +9,21 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use smallvec::SmallVec;
-use sortie_host::{Instant, Output, Queue};
-use sortie_protocol::batch::{self, Checked, Rejection, Rules};
+use sortie_host::{Instant, Output};
+use sortie_protocol::batch::{Checked, Rules};
 use sortie_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use sortie_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
-use sortie_protocol::wire::{self, Head};
+use sortie_protocol::wire::{self, Decoded, Head};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, PartitionId, Timestamp};
 use sortie_replica::{Acks, Appended, Commit, LocalTopic, Partition};
 
+use self::checks::Checks;
 use super::{Context, is, respond};
 use crate::connection::Closed;
 
 pub(super) const VERSIONS: RangeInclusive<i16> = 3..=13;
-/// A request may decompress this much on the network thread. The rest is done where it holds up no other client.
-const INLINE_BYTES: usize = 1 << 20;
 
 pub(crate) fn serves(head: Head) -> bool {
     is::<ProduceRequest>(head, VERSIONS)
@@ -32,6 +33,8 @@ pub(crate) fn serves(head: Head) -> bool {
 pub(crate) struct Waiting {
     head: Head,
     pub deadline: Instant,
+    /// The memory that it takes.
+    pub weight: usize,
     response: ProduceResponse,
     /// They are settled from the last.
     commits: SmallVec<[Unsettled; 1]>,
@@ -42,11 +45,21 @@ type Unsettled = (Arc<Partition>, Commit, [u32; 2]);
 
 /// The ordered stage. A request with `acks=0` gets no reply.
 pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Option<Waiting>, Closed> {
-    let (_, request) = wire::decode_request::<ProduceRequest>(frame, head.version)?;
+    let size = frame.len();
+    let Decoded { request, weight, .. } = wire::decode_request::<ProduceRequest>(frame, head.version)?;
+    // The budget for frames keeps a request of real batches in bounds, so only one of many empty parts can be refused.
+    let _held = cx.account.try_hold(weight.saturating_sub(4 * size))?;
     let host = &cx.broker.host;
     let deadline = host.now() + Duration::from_millis(request.timeout_ms.max(0) as u64);
-    let mut waiting = Waiting { head, deadline, response: ProduceResponse::default(), commits: SmallVec::new() };
-    let (now, mut allowance) = (Timestamp(host.wall_ms()), INLINE_BYTES);
+    let mut waiting = Waiting {
+        head,
+        deadline,
+        weight: size_of::<Waiting>(),
+        response: ProduceResponse::default(),
+        commits: SmallVec::new(),
+    };
+    let now = Timestamp(host.wall_ms());
+    let mut checks = Checks::new(cx, now, size);
     waiting.response.responses.reserve_exact(request.topic_data.len());
 
     for (topic_at, wanted) in (0..).zip(&request.topic_data) {
@@ -61,11 +74,10 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
             let appended = async {
                 let (topic, acks, rules) = target.as_ref().map_err(ApiError::clone)?;
                 let partition = topic.partition(data.index)?;
-                let batch =
-                    check(cx, data.records.as_ref(), rules, now, &mut allowance).await.map_err(|rejection| {
-                        result.record_errors = rejection.records.into_iter().map(record_error).collect();
-                        rejection.error
-                    })?;
+                let batch = checks.check(data.records.as_ref(), rules).await.map_err(|rejection| {
+                    result.record_errors = rejection.records.into_iter().map(record_error).collect();
+                    rejection.error
+                })?;
                 cx.broker.replicas.room().await;
                 let appended = match partition.append_at(&batch, *acks, None, now) {
                     Err(error) if error.code() == ErrorCode::OutOfOrderSequenceNumber => {
@@ -92,8 +104,10 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
                     fail(cx, head.version, &mut result, partition, error);
                 }
             }
+            waiting.weight += weight_of(&result);
             results.push(result);
         }
+        waiting.weight += size_of::<TopicProduceResponse>() + name.len();
         let response = TopicProduceResponse::default().with_name(TopicName(name)).with_topic_id(wanted.topic_id);
         waiting.response.responses.push(response.with_partition_responses(results));
     }
@@ -129,20 +143,10 @@ fn target(
     Ok((topic, acks, rules))
 }
 
-async fn check(
-    cx: &Context,
-    records: Option<&Bytes>,
-    rules: &Rules,
-    now: Timestamp,
-    allowance: &mut usize,
-) -> Result<Checked, Rejection> {
-    static NONE: Bytes = Bytes::new();
-    let records = records.unwrap_or(&NONE);
-    if let Some(checked) = batch::check_within(records, rules, now, allowance) {
-        return checked;
-    }
-    let (records, rules) = (records.clone(), *rules);
-    cx.broker.host.blocking(Queue::Compute, move |_| batch::check(&records, &rules, now)).await
+fn weight_of(result: &PartitionProduceResponse) -> usize {
+    const MESSAGE: usize = 200;
+    let messages = usize::from(result.error_code != 0) + result.record_errors.len();
+    size_of::<PartitionProduceResponse>() + size_of::<Unsettled>() + messages * MESSAGE
 }
 
 fn record_error((index, message): (i32, String)) -> BatchIndexAndErrorMessage {
