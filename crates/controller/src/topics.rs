@@ -103,8 +103,9 @@ impl Decision<'_> {
     pub fn create_topic(&mut self, new: &NewTopic, token: u128, validate_only: bool) -> Result<CreatedTopic, ApiError> {
         new.check()?;
         // Half of the id recognises a repeated request. The other half differs even if a late copy of the request
-        // arrives after the topic has been deleted, so an id never comes back (C4).
-        let id = TopicId(Uuid::from_u128((token ^ u128::from(self.image.version())) | 1 << 64));
+        // arrives after the topic has been deleted, so an id never comes back (C4). With its top bit clear it
+        // never starts with a dash in base64, which command lines would take for a flag.
+        let id = TopicId(Uuid::from_u128((token ^ u128::from(self.image.version())) & (u128::MAX >> 1) | 1 << 64));
         match self.image.topic_named_like(&new.name) {
             Some(topic) if topic.name != new.name => {
                 let message =

@@ -161,3 +161,9 @@ fn added_partitions_even_out_their_topic_and_a_repeated_request_adds_no_more() {
     assert_eq!([grow(4), grow(4), grow(6)], [Ok(()), Ok(()), Err(ErrorCode::InvalidPartitions)]);
     assert_eq!((cluster.image.partition_count(), spread(&cluster, |p| p.leader.as_slice())), (6, 0));
 }
+
+#[test]
+fn a_topics_id_never_starts_with_a_dash() {
+    let created = Cluster::of(1).decide(|decision| decision.create_topic(&NewTopic::named("t"), 62 << 122, false));
+    assert_ne!(created.unwrap().id.unwrap().0.as_u128() >> 122, 62);
+}

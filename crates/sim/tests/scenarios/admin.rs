@@ -392,6 +392,9 @@ fn a_fenced_broker_is_listed_only_as_offline_or_on_request() {
         let partition = broker.call_at(0, &request).await.unwrap().topics.remove(0).partitions.remove(0);
         assert_eq!((code(partition.error_code), partition.replica_nodes.len()), (Some(ReplicaNotAvailable), 2));
 
+        let request = ListConfigResourcesRequest::default().with_resource_types(vec![4]);
+        assert_eq!(broker.call(&request).await.unwrap().config_resources.len(), 3);
+
         for (include, expected) in [(false, &[][..]), (true, &[dead])] {
             let request = DescribeClusterRequest::default().with_include_fenced_brokers(include);
             let brokers = broker.call(&request).await.unwrap().brokers;

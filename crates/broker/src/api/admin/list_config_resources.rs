@@ -25,7 +25,7 @@ pub(super) async fn handle(cx: &Context, request: ListConfigResourcesRequest) ->
         let names: Vec<String> = match kind {
             GROUP => image.configs().groups().map(str::to_owned).collect(),
             TOPIC => image.topics_from("").map(|topic| topic.name.clone()).collect(),
-            _ => image.brokers().filter(|broker| !broker.is_fenced()).map(|broker| broker.id.to_string()).collect(),
+            _ => image.brokers().map(|broker| broker.id.to_string()).collect(),
         };
         let resource =
             |name: String| ConfigResource::default().with_resource_type(kind).with_resource_name(name.into());
