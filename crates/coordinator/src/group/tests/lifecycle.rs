@@ -255,8 +255,10 @@ fn at_the_limit_of_memory_only_growth_is_refused_and_new_groups_first() {
     assert_eq!(fill(&mut bench), groups, "all of it was given back");
 }
 
+type KeyAndValue = (Vec<u8>, Option<Vec<u8>>);
+
 /// A batch that spans `offsets` and holds only these of them.
-fn compacted(offsets: std::ops::Range<usize>, kept: &[(usize, &(Vec<u8>, Option<Vec<u8>>))]) -> Vec<u8> {
+fn compacted(offsets: std::ops::Range<usize>, kept: &[(usize, &KeyAndValue)]) -> Vec<u8> {
     let mut header = Builder::new(Codec::None);
     header.push(Timestamp(0), None, None, &[]);
     let mut bytes = header.finish().bytes[..batch::HEADER_LEN].to_vec();
