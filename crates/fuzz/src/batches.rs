@@ -64,7 +64,7 @@ fn run(choices: &mut Choices) -> Outcome {
     let (bytes, rules) = (Bytes::from(bytes), rules(choices));
 
     let checked = batch::check(&bytes, &rules, NOW);
-    let mut allowance = *choices.among(&[MOST_READ, 0, 100, 300]);
+    let mut allowance = batch::Allowance { bytes: *choices.among(&[MOST_READ, 0, 100, 300]), faults: usize::MAX };
     if let Some(quick) = batch::check_within(&bytes, &rules, NOW, &mut allowance) {
         let stored = |checked: &Checked| checked.bytes.clone();
         assert_eq!(quick.as_ref().map(stored), checked.as_ref().map(stored), "the allowance changed the verdict");
