@@ -2,7 +2,7 @@
 
 use std::io::{ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpStream};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
@@ -49,8 +49,14 @@ fn a_small_node_serves_a_good_client_among_five_thousand_bad_ones() {
         clients.extend(wave.iter().map(|(kind, _)| Client::connect(address.parse().unwrap(), kind)));
         std::thread::scope(|scope| {
             let good = scope.spawn(|| {
+                let began = Instant::now();
                 load.assert_progress();
-                write_and_read(address);
+                let small = began.elapsed();
+                let offset = write(address, 0);
+                let written = began.elapsed();
+                read(address, offset);
+                let (write, read) = (written - small, began.elapsed() - written);
+                println!("100 small records: {small:.1?}; a large batch written: {write:.1?}, and read: {read:.1?}");
             });
             for _ in (0..).take_while(|&round| round < 20 || !good.is_finished()) {
                 clients.iter_mut().for_each(Client::step);
@@ -154,6 +160,7 @@ fn create_bulk(address: &str) {
     }
 }
 
+/// On a new connection, which has nothing to show that it is good.
 fn write(address: &str, index: i32) -> i64 {
     let response = raw::call(address, 9, &produce(index..index + 1, Some(batch(Codec::None, &vec![7; BATCH]))));
     let result = &response.responses[0].partition_responses[0];
@@ -161,9 +168,8 @@ fn write(address: &str, index: i32) -> i64 {
     result.base_offset
 }
 
-/// A large batch, on new connections, which have nothing to show that they are good.
-fn write_and_read(address: &str) {
-    let request = fetch(0..1, write(address, 0)).with_min_bytes(1).with_max_wait_ms(500);
+fn read(address: &str, offset: i64) {
+    let request = fetch(0..1, offset).with_min_bytes(1).with_max_wait_ms(500);
     wait_until("the batch to be read", || {
         let response = raw::call(address, 12, &request);
         response.responses[0].partitions[0].records.as_ref().is_some_and(|records| records.len() > BATCH)
