@@ -80,6 +80,8 @@ impl Layers<'_> {
         let set = layers.node_settings().filter(|setting| setting.source == Source::Cluster && wanted(setting.name));
         sorted(set.map(|mut setting| {
             setting.synonyms.truncate(1);
+            // Here Kafka shows a value as it was spelled.
+            setting.value = self.cluster.get(setting.name).cloned();
             setting
         }))
     }

@@ -75,7 +75,7 @@ table! {
         streams_assignor_offload: bool, "streams.assignor.offload.enable" or "group.streams.assignor.offload.enable"
             = "true", Kind::Bool;
         /// Which assignor works them out.
-        streams_assignor: Option<String>, "streams.assignor.name" = "", Kind::OneOf(&["sticky"]);
+        streams_assignor: String, "streams.assignor.name" = "sticky", Kind::OneOf(&["sticky"]);
         /// How long an empty streams group waits for more members.
         streams_initial_delay: Duration, "streams.initial.rebalance.delay.ms"
             or "group.streams.initial.rebalance.delay.ms" = "3000", millis(0, INT);

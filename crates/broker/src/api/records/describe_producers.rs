@@ -1,5 +1,6 @@
 //! DescribeProducers: the idempotent producers that a replica remembers. Followers answer too.
 
+use sortie_cluster::check_topic_name;
 use sortie_protocol::messages::describe_producers_response::{PartitionResponse, ProducerState, TopicResponse};
 use sortie_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
 use sortie_protocol::{ApiError, ErrorCode};
@@ -29,6 +30,7 @@ pub(super) async fn handle(cx: &Context, request: DescribeProducersRequest) -> D
 }
 
 fn producers(cx: &Context, topic: &str, index: i32) -> Result<Vec<ProducerState>, ApiError> {
+    check_topic_name(topic)?;
     let producers = cx.partition(topic, index)?.producers().into_iter().map(|producer| {
         ProducerState::default()
             .with_producer_id(producer.id.0.into())
