@@ -48,6 +48,12 @@ fn built(path: &str) -> String {
     format!("{}/{path}", std::env::var("CLIENT_PROGRAMS").expect("tests/clients/run sets CLIENT_PROGRAMS"))
 }
 
+/// The command that runs a class of `tests/clients/java`.
+pub fn java_class(name: &str) -> Vec<String> {
+    let classes = format!("{}:{}", built("java"), built("java/*"));
+    ["java", "-XX:TieredStopAtLevel=1", "-cp", &classes, name].map(String::from).into()
+}
+
 #[test]
 #[ignore = "needs kcat; run tests/clients/run"]
 fn kcat() {
@@ -57,8 +63,7 @@ fn kcat() {
 #[test]
 #[ignore = "needs Java; run tests/clients/run"]
 fn java() {
-    let classes = format!("{}:{}", built("java"), built("java/*"));
-    check_client(&Program(["java", "-XX:TieredStopAtLevel=1", "-cp", &classes, "Client"].map(String::from).into()));
+    check_client(&Program(java_class("Client")));
 }
 
 #[test]

@@ -13,3 +13,4 @@ mod lifecycle;
 mod overload;
 mod refusals;
 mod timestamps;
+mod tools;

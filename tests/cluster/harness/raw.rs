@@ -3,7 +3,7 @@
 use std::io::{Read, Write};
 use std::net::TcpStream;
 
-use sortie_protocol::batch::{self, Codec};
+use sortie_protocol::batch::{self, Codec, Header};
 use sortie_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 use sortie_protocol::messages::{FetchRequest, MetadataRequest, MetadataResponse, TopicName};
 use sortie_protocol::wire::{self, Request};
@@ -63,14 +63,18 @@ pub fn metadata(address: &str) -> MetadataResponse {
 
 /// The codec of each batch in the first megabyte of each partition.
 pub fn stored_codecs(address: &str) -> Vec<Codec> {
-    let mut codecs = Vec::new();
+    stored_batches(address).iter().map(Header::codec).collect()
+}
+
+pub fn stored_batches(address: &str) -> Vec<Header> {
+    let mut headers = Vec::new();
     for Partition { index, leader, .. } in partitions(address) {
         let Some(leader) = leader else { continue };
         let partition = FetchPartition::default().with_partition(index).with_partition_max_bytes(1 << 20);
         let topic = FetchTopic::default().with_topic(topic_name()).with_partitions(vec![partition]);
         let response = call(&leader, 12, &FetchRequest::default().with_topics(vec![topic]));
         let records = response.responses[0].partitions[0].records.clone().unwrap_or_default();
-        codecs.extend(batch::split(&records).map(|batch| batch.unwrap().0.codec()));
+        headers.extend(batch::split(&records).map(|batch| batch.unwrap().0));
     }
-    codecs
+    headers
 }
