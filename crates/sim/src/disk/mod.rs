@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use parking_lot::Mutex;
-use sortie_host::{Disk, File};
+use sortie_host::{Disk, File, Space};
 
 use self::inode::Inode;
 use self::tree::Tree;
@@ -223,6 +223,11 @@ impl Disk for Mount {
 
     fn sync_dir(&self, dir: &str) -> io::Result<()> {
         self.edit("sync_dir", dir, |tree| tree.sync_dir(dir))
+    }
+
+    /// Only a fault fills this disk.
+    fn space(&self) -> io::Result<Option<Space>> {
+        Ok(Some(Space { total: 1 << 40, available: 1 << 40 }))
     }
 }
 

@@ -6,6 +6,7 @@ mod clocks;
 mod compaction;
 mod configs;
 mod controller;
+mod differential;
 mod disk;
 mod faults;
 mod groups;
