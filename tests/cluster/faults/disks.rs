@@ -52,6 +52,11 @@ async fn read(log: &Arc<Log>, mut from: Offset, below: Offset) -> (Vec<Kept>, u6
                 ControlFlow::Continue(())
             };
             batch::for_each_record(batch, add).unwrap();
+            // Only luck keeps a new epoch from repeating records.
+            assert!(
+                header.producer.is_none_or(|it| it.epoch.0 == 0),
+                "a producer was made to start afresh: {header:?}"
+            );
             digest.write(batch);
             from = header.end_offset();
         }

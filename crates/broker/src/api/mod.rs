@@ -82,6 +82,7 @@ pub(crate) struct Context {
     pub client_id: Option<StrBytes>,
     pub local: SocketAddr,
     pub remote: SocketAddr,
+    pub setbacks: records::produce::Setbacks,
 }
 
 impl Context {

@@ -83,7 +83,15 @@ async fn run(broker: Arc<Broker>, Stream { reader, writer, local, remote }: Stre
         frames: Frames::new(reader, memory.largest_request).with_budget(memory.requests.clone(), account.charge()),
         replies: Replies::new(&broker, &account, writer),
         fetches: fetch::Fetches::new(&account),
-        cx: Context { broker, account: account.clone(), version: 0, client_id: None, local, remote },
+        cx: Context {
+            broker,
+            account: account.clone(),
+            version: 0,
+            client_id: None,
+            local,
+            remote,
+            setbacks: Default::default(),
+        },
     };
     match account.supervise(pin!(connection.serve())).await.unwrap_or_else(|error| Err(error.into())) {
         Ok(()) => {}

@@ -104,6 +104,11 @@ impl Header {
         self.base_offset + (i64::from(self.last_offset_delta) + 1)
     }
 
+    /// The first sequence number of its producer's next batch. They wrap from 2^31 - 1 to 0.
+    pub fn next_sequence(&self) -> Option<i32> {
+        Some(self.producer?.first_sequence.wrapping_add(self.last_offset_delta).wrapping_add(1) & i32::MAX)
+    }
+
     pub fn codec(&self) -> Codec {
         self.codec
     }

@@ -60,6 +60,45 @@ fn p2_a_second_batch_cannot_overtake_the_first_before_or_after_an_election() {
 }
 
 #[test]
+fn p1_batches_behind_one_that_must_be_sent_again_are_not_called_out_of_order() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, _]) = cluster.trio(&[]).await;
+        let mut connection = b.connect().await;
+        let id = new_producer_id(&mut connection).await;
+        assert_eq!(send(&mut connection, &log, id, 0).await, Err(ErrorCode::NotLeaderOrFollower));
+        a.kill();
+        b.leads(&log).await;
+        for sequence in [1, 2] {
+            assert_eq!(send(&mut connection, &log, id, sequence).await, Err(ErrorCode::RequestTimedOut));
+        }
+        // Sent again without the first, it shows a true gap.
+        assert_eq!(send(&mut connection, &log, id, 1).await, Err(ErrorCode::OutOfOrderSequenceNumber));
+        for sequence in 0..3 {
+            assert_eq!(send(&mut connection, &log, id, sequence).await, Ok(Offset(sequence.into())));
+        }
+    });
+}
+
+#[test]
+fn p1_a_batch_behind_one_that_was_truncated_away_is_not_called_out_of_order() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, _]) = cluster.trio(&[]).await;
+        let mut connection = a.connect().await;
+        let id = new_producer_id(&mut connection).await;
+        assert_eq!(send(&mut connection, &log, id, 0).await, Ok(Offset(0)));
+        cluster.isolate(a);
+        assert_eq!(send(&mut connection, &log, id, 1).await, Err(ErrorCode::NotLeaderOrFollower));
+        b.leads(&log).await;
+        log.write(1).await;
+        cluster.settle().await;
+        b.stop().await;
+        a.leads(&log).await;
+        assert_eq!(send(&mut connection, &log, id, 2).await, Err(ErrorCode::RequestTimedOut));
+        assert_eq!(send(&mut connection, &log, id, 1).await, Ok(Offset(2)));
+    });
+}
+
+#[test]
 fn r14_a_deposed_leader_does_not_call_a_producer_out_of_order() {
     run(Setup::nodes(3), async |cluster| {
         let (log, [a, b, _]) = cluster.trio(&[]).await;

@@ -111,7 +111,7 @@ impl Producers {
 
     /// Never refuses: a follower takes whatever its leader wrote.
     pub(crate) fn note(&mut self, header: &Header, now: Timestamp) {
-        let Some(producer) = header.producer else { return };
+        let Some((producer, next_sequence)) = header.producer.zip(header.next_sequence()) else { return };
         let state = self.by_id.entry(producer.id).or_default();
         if state.epoch != producer.epoch {
             state.recent.clear();
@@ -121,8 +121,7 @@ impl Producers {
         state.recent.push(Written::of(header));
         state.epoch = producer.epoch;
         state.last_seen = now;
-        // Sequence numbers wrap from 2^31 - 1 to 0.
-        state.next_sequence = producer.first_sequence.wrapping_add(header.last_offset_delta).wrapping_add(1) & i32::MAX;
+        state.next_sequence = next_sequence;
     }
 
     /// Expects again the first batch that was cut off. This needs no reading of the log: the window holds every batch

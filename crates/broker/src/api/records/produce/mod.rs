@@ -1,6 +1,7 @@
 //! Produce: checks and appends each partition's batch, and then waits for them to be acknowledged.
 
 mod checks;
+mod setbacks;
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use smallvec::SmallVec;
 use sortie_host::{Instant, Output};
-use sortie_protocol::batch::{Checked, Rules};
+use sortie_protocol::batch::{Checked, Header, Rules};
 use sortie_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
@@ -20,6 +21,8 @@ use sortie_protocol::{ApiError, BrokerId, ErrorCode, PartitionId, Timestamp};
 use sortie_replica::{Acks, Appended, Commit, LocalTopic, Partition};
 
 use self::checks::Checks;
+use self::setbacks::Place;
+pub(crate) use self::setbacks::Setbacks;
 use super::{Context, is, respond};
 use crate::connection::Closed;
 
@@ -40,8 +43,8 @@ pub(crate) struct Waiting {
     commits: SmallVec<[Unsettled; 1]>,
 }
 
-/// With the place of its topic in the response, and of its partition in that.
-type Unsettled = (Arc<Partition>, Commit, [u32; 2]);
+/// With where its batch ends, and the places of its topic in the response and of its partition in that.
+type Unsettled = (Arc<Partition>, Commit, Option<Place>, [u32; 2]);
 
 /// The ordered stage. A request with `acks=0` gets no reply.
 pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Option<Waiting>, Closed> {
@@ -81,7 +84,7 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
                 cx.broker.replicas.room().await;
                 let appended = match partition.append_at(&batch, *acks, None, now) {
                     Err(error) if error.code() == ErrorCode::OutOfOrderSequenceNumber => {
-                        Box::pin(append_if_still_leading(partition, &batch, *acks)).await?
+                        Box::pin(append_after_gap(cx, partition, &batch, *acks)).await?
                     }
                     appended => appended?,
                 };
@@ -92,6 +95,7 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
                 Ok::<_, ApiError>((
                     partition.clone(),
                     Commit::new(*acks, appended.leader_epoch, appended.end),
+                    Place::after(&batch.header, data.index),
                     [topic_at, partition_at],
                 ))
             };
@@ -101,7 +105,9 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
                 Err(error) => {
                     let partition =
                         target.as_ref().ok().map(|(topic, ..)| PartitionId { topic: topic.id, index: data.index });
-                    fail(cx, head.version, &mut result, partition, error);
+                    let header = data.records.as_ref().and_then(|records| Header::parse(records).ok());
+                    let end = header.and_then(|header| Place::after(&header, data.index));
+                    fail(cx, head.version, &mut result, partition, end, error);
                 }
             }
             waiting.weight += weight_of(&result);
@@ -114,9 +120,18 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
     Ok((request.acks != 0).then_some(waiting))
 }
 
-/// A leader that does not yet know that it was deposed sees a gap where the producer wrote to its successor. Producers
-/// give up on a gap, or start afresh and may then write a batch twice, so only a confirmed leader reports one (R14).
-async fn append_if_still_leading(partition: &Partition, batch: &Checked, acks: Acks) -> Result<Appended, ApiError> {
+/// Producers give up on a gap, or start afresh and may then write a batch twice, so only a true one is reported.
+async fn append_after_gap(
+    cx: &Context,
+    partition: &Partition,
+    batch: &Checked,
+    acks: Acks,
+) -> Result<Appended, ApiError> {
+    if cx.setbacks.explain(&batch.header, partition.id().index) {
+        let why = "the batch before this one has to be sent again; send this one again after it";
+        return Err(ApiError::new(ErrorCode::RequestTimedOut, why));
+    }
+    // A leader that does not yet know that it was deposed sees a gap where the producer wrote to its successor (R14).
     let epoch = partition.bounds(None)?.leader_epoch;
     partition.confirm_leadership(epoch).await?;
     partition.append(batch, acks, Some(epoch))
@@ -159,8 +174,12 @@ fn fail(
     version: i16,
     result: &mut PartitionProduceResponse,
     partition: Option<PartitionId>,
+    end: Option<Place>,
     error: ApiError,
 ) {
+    if let Some(end) = end.filter(|_| error.code().is_retriable()) {
+        cx.setbacks.note(end);
+    }
     // A client may take any other offset for success (P6).
     (result.error_code, result.base_offset, result.log_append_time_ms) = (error.code().code(), -1, -1);
     if let Some(id) = partition {
@@ -177,7 +196,7 @@ impl Waiting {
     /// The waiting stage. Once the request has `expired`, whatever is not yet acknowledged fails.
     pub fn poll(&mut self, cx: &Context, task: &mut task::Context<'_>, expired: bool) -> Poll<()> {
         // The last batch is the last to be stored, so the task is seldom woken twice.
-        while let Some((partition, commit, [topic_at, partition_at])) = self.commits.last_mut() {
+        while let Some((partition, commit, end, [topic_at, partition_at])) = self.commits.last_mut() {
             let outcome = match partition.poll_commit(commit, task) {
                 Poll::Ready(outcome) => outcome,
                 Poll::Pending if expired => {
@@ -188,7 +207,7 @@ impl Waiting {
             if let Err(error) = outcome {
                 let result =
                     &mut self.response.responses[*topic_at as usize].partition_responses[*partition_at as usize];
-                fail(cx, self.head.version, result, Some(partition.id()), error);
+                fail(cx, self.head.version, result, Some(partition.id()), *end, error);
             }
             self.commits.pop();
         }
