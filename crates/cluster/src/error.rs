@@ -9,8 +9,16 @@ use sortie_metadata::ClusterId;
 pub enum StartError {
     #[error("cannot use the data directory: {0}")]
     Disk(String),
-    #[error("{0}; if other nodes hold its replicas, move the data directory away and start again, and it refills")]
+    #[error(
+        "{0}; start the node with --peers if other nodes have its metadata, or else run `sortie repair` on its data \
+         directory to salvage what is left"
+    )]
     Damaged(String),
+    #[error(
+        "{0}, and the metadata log does not say which cluster the data directory belongs to; nothing was changed. \
+         Move the directory away and start again: `sortie inspect` can still read its records"
+    )]
+    Nameless(String),
     #[error(
         "the data directory is from another cluster than the node at {peer}, which is in {theirs}; \
          correct --data-dir or --peers, or empty the directory to join that cluster"

@@ -1,4 +1,4 @@
-//! The `identity` file: which disk this is, and which cluster it belongs to.
+//! The `identity` file and its copy: which disk this is, and which cluster it belongs to.
 
 use std::io::{self, ErrorKind};
 
@@ -6,29 +6,75 @@ use serde::{Deserialize, Serialize};
 use sortie_host::{Disk, Format, Host, Queue};
 use sortie_metadata::{DiskId, Founding};
 
-const PATH: &str = "identity";
+/// Without either, nothing would say whose logs the directory holds.
+const PATHS: [&str; 2] = ["identity", "identity.copy"];
 const FORMAT: Format = Format { magic: b"sortiden", version: 1 };
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Identity {
     pub(crate) disk: DiskId,
     /// Set once and for good, before the node exchanges a single Raft message.
     pub(crate) founding: Option<Founding>,
+    /// Grows with every save, so that an old file put back loses to the other.
+    pub(crate) saves: u64,
+    /// The ids that it gave up along with a damaged metadata log. The cluster may still know it by any of them.
+    pub(crate) former: Vec<DiskId>,
+    /// From such damage until the node has registered again.
+    pub(crate) incident: Option<Incident>,
+    /// It has been started with `--peers`, so other nodes may have its metadata.
+    pub(crate) had_peers: bool,
+    /// The leader epoch that the last salvage gave every partition.
+    pub(crate) salvaged_epoch: i32,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Incident {
+    pub(crate) cause: String,
+    /// Both files were lost, so only its peer address tells which node this was.
+    pub(crate) is_nameless: bool,
+}
+
+/// What the two files hold.
+pub(crate) struct Copies {
+    pub(crate) newest: Option<Identity>,
+    /// The files that are damaged or missing.
+    pub(crate) faults: Vec<(&'static str, io::Error)>,
+    pub(crate) agree: bool,
 }
 
 impl Identity {
-    pub(crate) async fn load(host: &Host) -> io::Result<Option<Self>> {
-        // A killed process may have renamed the file into place without making that durable.
-        host.blocking(Queue::Metadata, |disk| disk.sync_dir("").and_then(|()| Self::read(disk))).await
+    pub(crate) fn read(disk: &dyn Disk) -> io::Result<Copies> {
+        let (mut intact, mut faults) = (Vec::new(), Vec::new());
+        for path in PATHS {
+            match Self::read_one(disk, path) {
+                Ok(identity) => intact.push(identity),
+                Err(error) if error.kind() == ErrorKind::InvalidData => faults.push((path, error)),
+                Err(error) => return Err(error),
+            }
+        }
+        let agree = matches!(&intact[..], [one, other] if one == other);
+        Ok(Copies { newest: intact.into_iter().rev().max_by_key(|identity| identity.saves), faults, agree })
     }
 
-    pub(crate) fn read(disk: &dyn Disk) -> io::Result<Option<Self>> {
-        let undecodable = |_| io::Error::new(ErrorKind::InvalidData, format!("{PATH} cannot be decoded"));
-        FORMAT.load(disk, PATH)?.map(|bytes| postcard::from_bytes(&bytes).map_err(undecodable)).transpose()
+    fn read_one(disk: &dyn Disk, path: &str) -> io::Result<Self> {
+        let damaged = |how| io::Error::new(ErrorKind::InvalidData, format!("{path} {how}"));
+        let bytes = FORMAT.load(disk, path)?.ok_or_else(|| damaged("is missing"))?;
+        postcard::from_bytes(&bytes).map_err(|_| damaged("cannot be decoded"))
     }
 
-    pub(crate) async fn save(&self, host: &Host) -> io::Result<()> {
+    pub(crate) fn write(&mut self, disk: &dyn Disk) -> io::Result<()> {
+        self.saves = self.saves.saturating_add(1);
         let bytes = postcard::to_stdvec(self).map_err(io::Error::other)?;
-        host.blocking(Queue::Metadata, move |disk| FORMAT.save(disk, PATH, &bytes)).await
+        PATHS.into_iter().try_for_each(|path| FORMAT.save(disk, path, &bytes))
+    }
+
+    pub(crate) async fn save(mut self, host: &Host) -> io::Result<Self> {
+        host.blocking(Queue::Metadata, move |disk| self.write(disk).map(|()| self)).await
+    }
+}
+
+impl Copies {
+    pub(crate) fn describe_faults(&self) -> String {
+        Vec::from_iter(self.faults.iter().map(|(_, error)| error.to_string())).join(", and ")
     }
 }

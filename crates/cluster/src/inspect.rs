@@ -26,10 +26,24 @@ impl StoredMetadata {
         let mut found = Self::default();
         raft::inspect(disk, &mut found);
         match Identity::read(disk) {
-            Ok(Some(identity)) => found.node = found.image.broker_with_disk(identity.disk).map(|broker| broker.id),
-            Ok(None) => found.errors.push(io::Error::new(ErrorKind::InvalidData, "identity is missing")),
+            Ok(copies) => {
+                let disks = copies.newest.map_or(Vec::new(), |it| [it.former, vec![it.disk]].concat());
+                found.node = found.image.brokers().find(|broker| disks.contains(&broker.disk)).map(|broker| broker.id);
+                found.errors.extend(copies.faults.into_iter().map(|(_, error)| error));
+            }
             Err(error) => found.errors.push(error),
         }
         found
+    }
+
+    /// What is wrong with `raft/`. Any other failure to read it is an error.
+    pub(crate) fn raft_damage(disk: &dyn Disk) -> io::Result<Vec<String>> {
+        let mut found = Self::default();
+        raft::inspect(disk, &mut found);
+        let damage = |error: io::Error| match error.kind() {
+            ErrorKind::InvalidData => Ok(error.to_string()),
+            _ => Err(error),
+        };
+        found.errors.into_iter().map(damage).collect()
     }
 }

@@ -10,15 +10,16 @@ use sortie_host::Task;
 use sortie_metadata::{ClusterId, ClusterVersion, Founder, Founding, Image, LastStop};
 use sortie_protocol::{BrokerEpoch, BrokerId};
 use tokio::sync::watch;
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::identity::Identity;
 use crate::messages::{Command, Request};
 use crate::survey::{Plan, Survey};
 use crate::{Me, Node, StartError, addresses, patience};
 
 /// How long a start may take before the log says what it is waiting for.
 const QUIET_FOR: Duration = Duration::from_secs(2);
+/// How often a node that has lost its metadata says that it still waits for it.
+const REMINDER: Duration = Duration::from_secs(60);
 /// How long founders leave the first election to the first of them.
 const HEAD_START: Duration = Duration::from_secs(1);
 /// Kafka's default for both.
@@ -75,7 +76,22 @@ async fn join(node: &Arc<Node>, arrival: &Arrival, survey: &watch::Receiver<Surv
     tokio::select! {
         biased;
         error = objection(survey.clone()) => Err(error),
+        never = recall_incident(node) => match never {},
         joined = steps => joined,
+    }
+}
+
+async fn recall_incident(node: &Node) -> Infallible {
+    let incident = node.identity.lock().incident.clone();
+    let Some(incident) = incident else { return std::future::pending().await };
+    node.host.sleep(5 * QUIET_FOR).await;
+    loop {
+        warn!(
+            "this node gave up its metadata ({}), and waits for a majority of the voters with theirs intact; if there \
+             will be none, stop every node and run `sortie repair --new-quorum` on one",
+            incident.cause
+        );
+        node.host.sleep(REMINDER).await;
     }
 }
 
@@ -144,7 +160,7 @@ fn new_founding(node: &Node, founders: Vec<Founder>) -> Founding {
 }
 
 async fn adopt(node: &Node, founding: Founding) -> Result<&Founding, StartError> {
-    Identity { disk: node.disk, founding: Some(founding.clone()) }.save(&node.host).await?;
+    node.change_identity(|identity| identity.founding = Some(founding.clone())).await?;
     node.peers.me().cluster = Some(founding.cluster);
     Ok(node.founding.get_or_init(|| founding))
 }
@@ -187,6 +203,9 @@ async fn register(node: &Arc<Node>, arrival: &Arrival) -> Result<Me, StartError>
             Ok(Ok((id, epoch))) => {
                 let is_active = |image: &Arc<Image>| image.is_active(id);
                 node.images.clone().wait_for(is_active).await.map_err(|_| StartError::Stopped)?;
+                if node.identity.lock().incident.is_some() {
+                    node.change_identity(|identity| identity.incident = None).await?;
+                }
                 node.had_contact(node.host.now());
                 return Ok(Me { id, epoch });
             }
@@ -204,15 +223,27 @@ fn registration(node: &Node, arrival: &Arrival) -> Registration {
     let registered = || image.broker_with_disk(node.disk).filter(|_| !is_alone).map(|broker| broker.peer.clone());
     let known = node.peers.me().address.clone();
     let peer = known.or_else(registered).unwrap_or_else(|| arrival.peer_address.to_string());
+    let identity = node.identity.lock().clone();
+    let is_nameless = identity.incident.is_some_and(|incident| incident.is_nameless);
+    let has_replicas = !node.logs.is_empty() && !(is_nameless && may_take_over(node, &image, &peer));
     Registration {
         disk: node.disk,
+        former: identity.former,
         process: node.process,
         client: addresses::for_clients(&node.settings, arrival.client_address, (!is_alone).then_some(&peer)),
         peer,
         rack: None,
         versions: ClusterVersion::SUPPORTED,
         last_stop: arrival.last_stop,
-        has_replicas: !node.logs.is_empty(),
+        has_replicas,
         seen: image.version(),
     }
+}
+
+/// A disk that has lost its name passes for an empty one, which inherits the id of the node at its address. But if its
+/// records are another node's, it would then delete them (C3).
+fn may_take_over(node: &Node, image: &Image, peer: &str) -> bool {
+    let Some(broker) = image.broker_at(peer) else { return false };
+    let mut foreign = image.partitions().filter(|(_, partition)| !partition.replicas.contains(&broker.id));
+    foreign.all(|(id, _)| node.logs.end(id).is_none_or(|(last_epoch, _)| last_epoch.is_none()))
 }

@@ -8,14 +8,17 @@ mod admin;
 mod barriers;
 mod commands;
 mod controller;
+mod damaged;
 mod error;
 mod heartbeats;
 mod identity;
 mod inspect;
 mod join;
 mod messages;
+mod opening;
 mod peers;
 mod raft;
+mod salvage;
 mod server;
 mod survey;
 #[cfg(test)]
@@ -33,6 +36,7 @@ pub use error::StartError;
 pub use inspect::StoredMetadata;
 pub use messages::{QuorumMember, QuorumReport, list_messages};
 use parking_lot::Mutex;
+pub use salvage::{new_quorum, salvage};
 use sortie_config::Settings;
 pub use sortie_controller::{
     Alteration, CreatedTopic, Edit, IsrChange, IsrOutcome, NewPartitions, NewTopic, Target, check_topic_name,
@@ -50,7 +54,7 @@ use crate::controller::Controller;
 use crate::identity::Identity;
 use crate::messages::Command;
 use crate::peers::Peers;
-use crate::raft::{Raft, Storage};
+use crate::raft::Raft;
 
 /// The pause before trying again what may succeed at any moment.
 const RETRY: Duration = Duration::from_millis(20);
@@ -60,8 +64,9 @@ const UNCLAIMED_REPLICATION_STREAMS: usize = 256;
 
 /// The node's replicas, as far as elections need to know them. Called on the controller's thread, so it must not block.
 pub trait LocalLogs: Send + Sync {
-    /// The leader epoch of the log's last batch, and its end.
-    fn end(&self, partition: PartitionId) -> (Option<LeaderEpoch>, Offset);
+    /// The leader epoch of the log's last batch, and its end. `None` declines to answer, since the disk may hold
+    /// records that the log lacks. Only an operator can then make this replica the leader.
+    fn end(&self, partition: PartitionId) -> Option<(Option<LeaderEpoch>, Offset)>;
     /// There is no replica on this disk.
     fn is_empty(&self) -> bool;
 }
@@ -97,6 +102,8 @@ struct Node {
     disk: DiskId,
     process: ProcessId,
     founding: OnceLock<Founding>,
+    /// As last saved.
+    identity: Mutex<Identity>,
     logs: Arc<dyn LocalLogs>,
     peers: Arc<Peers>,
     raft: Raft,
@@ -115,7 +122,8 @@ impl Cluster {
     pub async fn start(host: &Host, settings: Arc<Settings>, startup: Startup) -> Result<Self, StartError> {
         let Startup { peer_listener, client_address, last_stop, logs } = startup;
         let host = host.dedicated("controller");
-        let (Identity { disk, founding }, storage) = open(&host, &*logs).await?;
+        let (identity, storage) = opening::open(&host, !settings.peers.is_empty(), &*logs).await?;
+        let (disk, founding) = (identity.disk, identity.founding.clone());
         let (process, images) = (ProcessId(host.random()), storage.images());
         let me = Introduction { cluster: founding.as_ref().map(|f| f.cluster), disk, process, address: None };
         let peers = Arc::new(Peers::new(&host, &settings, me, images.clone()));
@@ -128,6 +136,7 @@ impl Cluster {
             disk,
             process,
             founding: founding.map_or_else(OnceLock::new, OnceLock::from),
+            identity: Mutex::new(identity),
             logs,
             peers,
             images,
@@ -268,6 +277,15 @@ impl Node {
         self.images.borrow().clone()
     }
 
+    /// Only the task that joins calls it.
+    async fn change_identity(&self, change: impl FnOnce(&mut Identity)) -> io::Result<()> {
+        let mut identity = self.identity.lock().clone();
+        change(&mut identity);
+        let saved = identity.save(&self.host).await?;
+        *self.identity.lock() = saved;
+        Ok(())
+    }
+
     fn has_joined(&self) -> bool {
         matches!(*self.joined.borrow(), Some(Ok(_)))
     }
@@ -281,22 +299,6 @@ impl Node {
 /// How long a healthy node may take to answer.
 fn patience(settings: &Settings) -> Duration {
     8 * settings.broker_heartbeat_interval
-}
-
-/// The log is made before the identity, so either without the other's traces shows that a file was lost.
-async fn open(host: &Host, logs: &dyn LocalLogs) -> Result<(Identity, Storage), StartError> {
-    let identity = Identity::load(host).await?;
-    let storage = Storage::open(host, identity.is_none()).await?;
-    let identity = match identity {
-        Some(identity) => identity,
-        None if storage.is_empty() && logs.is_empty() => {
-            let identity = Identity { disk: DiskId(u128::from_le_bytes(host.random_bytes())), founding: None };
-            identity.save(host).await?;
-            identity
-        }
-        None => return Err(StartError::Damaged("the data directory holds data, but no identity file".to_owned())),
-    };
-    Ok((identity, storage))
 }
 
 async fn halt_if_raft_fails(node: Arc<Node>) {

@@ -68,7 +68,7 @@ pub(crate) enum Command {
     },
     ElectPreferred(Vec<PartitionId>),
     /// Each comparison comes with its candidates' answers.
-    ElectByLogs(Vec<(Comparison, Vec<LogEnd>)>),
+    ElectByLogs(Vec<(Comparison, Vec<Option<LogEnd>>)>),
     DescribeQuorum,
     Resign(PartitionId, LeaderEpoch),
 }
@@ -94,7 +94,8 @@ pub(crate) struct Decided {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct LogEnds {
     pub(crate) process: ProcessId,
-    pub(crate) ends: Vec<LogEnd>,
+    /// `None` declines to answer.
+    pub(crate) ends: Vec<Option<LogEnd>>,
 }
 
 /// The metadata log, as its leader sees it. Positions count entries.

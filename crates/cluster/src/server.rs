@@ -96,7 +96,7 @@ impl Node {
         let ends = partitions.iter().map(|&partition| self.logs.end(partition));
         LogEnds {
             process: self.process,
-            ends: ends.map(|(last_epoch, offset)| LogEnd { last_epoch, offset }).collect(),
+            ends: ends.map(|end| end.map(|(last_epoch, offset)| LogEnd { last_epoch, offset })).collect(),
         }
     }
 

@@ -15,6 +15,8 @@ use crate::{Decision, Notice, Verdict};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Registration {
     pub disk: DiskId,
+    /// Ids that the disk gave up because its metadata was damaged. It still has the logs that it had under them.
+    pub former: Vec<DiskId>,
     pub process: ProcessId,
     pub client: Option<Endpoint>,
     pub peer: String,
@@ -43,17 +45,18 @@ impl Decision<'_> {
         if !request.versions.contains(&self.image.cluster_version()) {
             return Err(RegistrationError::Version(self.image.cluster_version()));
         }
-        let previous = match self.image.broker_with_disk(request.disk) {
+        let is_same_disk = |broker: &Broker| broker.disk == request.disk || request.former.contains(&broker.disk);
+        let previous = match self.image.brokers().find(|broker| is_same_disk(broker)) {
             Some(broker) if broker.process == request.process => return Ok((broker.id, broker.epoch)),
             Some(broker) => Some(broker),
             None if request.has_replicas => return Err(RegistrationError::Replaced),
-            None => self.image.brokers().filter(|broker| broker.peer == request.peer).max_by_key(|broker| broker.epoch),
+            None => self.image.broker_at(&request.peer),
         };
         if previous.is_some_and(|broker| broker.epoch.0 as u64 > request.seen) {
             return Err(RegistrationError::Stale);
         }
         let last_stop = match (previous, request.last_stop) {
-            (Some(broker), _) if broker.disk != request.disk => LastStop::DataLost,
+            (Some(broker), _) if !is_same_disk(broker) => LastStop::DataLost,
             // A mark from any process but the last is on an old copy of the disk.
             (Some(broker), LastStop::Clean(epoch)) if epoch != broker.epoch => LastStop::DataLost,
             (_, claimed) => claimed,

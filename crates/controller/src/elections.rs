@@ -25,6 +25,17 @@ pub struct Comparison {
     pub candidates: Vec<(BrokerId, BrokerEpoch)>,
     epoch: PartitionEpoch,
     kind: Kind,
+    /// What may be lost if a candidate declines to answer.
+    licence: Licence,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+enum Licence {
+    Nothing,
+    /// The topic allows unclean elections, so another candidate may lead.
+    Topic,
+    /// Even that candidate may lead, as an empty log.
+    Operator,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,14 +56,13 @@ impl Comparison {
     /// `None` if the partition has a leader, or has to wait for a node to return.
     pub(crate) fn needed(image: &Image, defaults: &TopicConfig, id: PartitionId) -> Option<Self> {
         let comparison = Self::demanded(image, id)?;
-        if comparison.kind != Kind::Demanded {
-            return Some(comparison);
-        }
-        let kind = match defaults.with_accepted(&image.topic(id.topic)?.overrides).unclean_leader_election {
-            true => Kind::Unclean,
-            false => comparison.claimant(image).map(|_| Kind::Witnessed)?,
+        let allows_unclean = defaults.with_accepted(&image.topic(id.topic)?.overrides).unclean_leader_election;
+        let kind = match comparison.kind {
+            Kind::Demanded if allows_unclean => Kind::Unclean,
+            Kind::Demanded => comparison.claimant(image).map(|_| Kind::Witnessed)?,
+            kind => kind,
         };
-        Some(Self { kind, ..comparison })
+        Some(Self { kind, licence: if allows_unclean { Licence::Topic } else { Licence::Nothing }, ..comparison })
     }
 
     /// For an election that may be unclean, whatever the topic's settings. `None` if there is a leader, or no replica
@@ -72,7 +82,7 @@ impl Comparison {
         } else {
             return None;
         };
-        Some(Self { partition: id, candidates, epoch: partition.epoch, kind })
+        Some(Self { partition: id, candidates, epoch: partition.epoch, kind, licence: Licence::Operator })
     }
 
     /// The member of the ELR that leads if no other candidate has a greater log.
@@ -85,11 +95,14 @@ impl Comparison {
 
 impl Decision<'_> {
     /// Elects the best log, unless anything has changed since they were asked for. `ends` is in the candidates' order.
-    pub fn elect_by_logs(&mut self, comparison: &Comparison, ends: &[LogEnd]) {
+    ///
+    /// A candidate that declines may have records that no log shows. So it vouches for no other, and the best of the
+    /// rest need not be the best of all.
+    pub fn elect_by_logs(&mut self, comparison: &Comparison, ends: &[Option<LogEnd>]) {
         let id = comparison.partition;
-        let current = match comparison.kind {
-            Kind::Unclean | Kind::Witnessed => Comparison::needed(&self.image, &self.topic_defaults(), id),
-            _ => Comparison::demanded(&self.image, id),
+        let current = match comparison.licence {
+            Licence::Operator => Comparison::demanded(&self.image, id),
+            Licence::Nothing | Licence::Topic => Comparison::needed(&self.image, &self.topic_defaults(), id),
         };
         if current.as_ref() != Some(comparison) {
             return;
@@ -98,12 +111,14 @@ impl Decision<'_> {
         // The last of equals wins, so going backwards favours the preferred replica.
         let candidates = comparison.candidates.iter().map(|&(id, _)| id).zip(ends).rev();
         let best = candidates.max_by_key(|&(id, end)| (*end, Some(id) == claimant));
-        let (Some((leader, _)), Some(topic)) = (best, self.image.topic(id.topic)) else { return };
-        let is_eligible = comparison.kind == Kind::Crashed || Some(leader) == claimant;
-        if !is_eligible && comparison.kind == Kind::Witnessed {
-            return;
-        }
-        if !is_eligible && comparison.kind != Kind::AllReplicas {
+        let (Some((leader, end)), Some(topic)) = (best, self.image.topic(id.topic)) else { return };
+        let answers = ends.iter().flatten().count();
+        let is_eligible = answers >= 2 && (comparison.kind == Kind::Crashed || Some(leader) == claimant);
+        let is_best_of_all = comparison.kind == Kind::AllReplicas && answers == comparison.candidates.len();
+        if !is_eligible && !is_best_of_all {
+            if comparison.licence == Licence::Nothing || (comparison.licence == Licence::Topic && end.is_none()) {
+                return;
+            }
             let name = format!("{}-{}", topic.name, id.index);
             let line = format!("unclean election of node {leader} for {name}: acknowledged records may be lost");
             self.notices.push(Notice::Warning(line));
@@ -173,8 +188,9 @@ pub(crate) fn elect(image: &Image, topic: &Topic, partition: &mut Partition) {
         .find(|replica| isr.contains(replica))
         // A node that is shutting down still beats a replica that has fallen behind.
         .or_else(|| isr.first().copied())
-        .or_else(|| active().find(|replica| elr.contains(replica) && (!unverified.contains(replica) || elr.len() == 1)))
-        .or_else(|| active().find(|_| replicas.len() == 1));
+        .or_else(|| {
+            active().find(|replica| elr.contains(replica) && (!unverified.contains(replica) || elr.len() == 1))
+        });
     if let Some(leader) = candidate {
         lead(topic, partition, leader);
     }

@@ -46,6 +46,10 @@ impl Image {
         self.version
     }
 
+    pub fn founding(&self) -> Option<&Founding> {
+        self.founding.as_deref()
+    }
+
     pub fn cluster_id(&self) -> Option<ClusterId> {
         self.founding.as_ref().map(|founding| founding.cluster)
     }
@@ -70,6 +74,11 @@ impl Image {
 
     pub fn broker_with_disk(&self, disk: DiskId) -> Option<&Broker> {
         self.brokers().find(|broker| broker.disk == disk)
+    }
+
+    /// The last to have registered with this peer address.
+    pub fn broker_at(&self, peer: &str) -> Option<&Broker> {
+        self.brokers().filter(|broker| broker.peer == peer).max_by_key(|broker| broker.epoch)
     }
 
     pub fn is_active(&self, id: BrokerId) -> bool {
@@ -188,6 +197,11 @@ impl Image {
             Record::SetTopicSettings(id, settings) => self.topic_mut(*id).set_settings(settings),
             Record::SetConfigs(scope, overrides) => self.configs.set(scope, overrides),
         }
+    }
+
+    /// For a salvage: takes the version past those of records that were lost.
+    pub fn skip_to(&mut self, version: u64) {
+        self.version = self.version.max(version);
     }
 
     fn topic_mut(&mut self, id: TopicId) -> &mut Topic {

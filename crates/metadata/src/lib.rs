@@ -7,6 +7,7 @@ mod broker;
 mod configs;
 mod image;
 mod record;
+mod salvage;
 #[cfg(test)]
 mod tests;
 mod topic;

@@ -46,10 +46,10 @@ impl Logs {
 }
 
 impl LocalLogs for Logs {
-    fn end(&self, partition: PartitionId) -> (Option<LeaderEpoch>, Offset) {
-        let Some(log) = self.by_partition.lock().get(&partition).cloned() else { return (None, Offset(0)) };
+    fn end(&self, partition: PartitionId) -> Option<(Option<LeaderEpoch>, Offset)> {
+        let Some(log) = self.by_partition.lock().get(&partition).cloned() else { return Some((None, Offset(0))) };
         let log = log.lock();
-        (log.last_epoch(), log.end())
+        Some((log.last_epoch(), log.end()))
     }
 
     fn is_empty(&self) -> bool {

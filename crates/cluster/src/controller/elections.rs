@@ -26,8 +26,8 @@ pub(super) async fn run(node: &Node) {
     }
 }
 
-/// The comparisons whose candidates all answered. Call it on the controller's thread.
-pub(crate) async fn gather_ends(node: &Node, comparisons: Vec<Comparison>) -> Vec<(Comparison, Vec<LogEnd>)> {
+/// The comparisons whose candidates all answered, if only to decline. Call it on the controller's thread.
+pub(crate) async fn gather_ends(node: &Node, comparisons: Vec<Comparison>) -> Vec<(Comparison, Vec<Option<LogEnd>>)> {
     let mut questions: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for comparison in &comparisons {
         for &candidate in &comparison.candidates {
@@ -49,7 +49,11 @@ pub(crate) async fn gather_ends(node: &Node, comparisons: Vec<Comparison>) -> Ve
 }
 
 /// Only the process that registered can answer: a later one may have lost records that the controller counts on.
-async fn ask(node: &Node, (id, epoch): (BrokerId, BrokerEpoch), partitions: &[PartitionId]) -> Option<Vec<LogEnd>> {
+async fn ask(
+    node: &Node,
+    (id, epoch): (BrokerId, BrokerEpoch),
+    partitions: &[PartitionId],
+) -> Option<Vec<Option<LogEnd>>> {
     let image = node.image();
     let broker = image.broker(id).filter(|broker| broker.epoch == epoch)?;
     let answer = if broker.disk == node.disk {

@@ -13,7 +13,7 @@ pub(crate) fn inspect(disk: &dyn Disk, found: &mut StoredMetadata) {
     let mut state = log::State::default();
     match log_file::read(disk) {
         Ok((steps, torn_at)) => {
-            steps.into_iter().for_each(|step| state.apply(step));
+            state = log::State::after(steps);
             found.torn_at = torn_at.map(|position| (log_file::PATH, position));
         }
         Err(error) => found.errors.push(error),

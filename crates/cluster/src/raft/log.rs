@@ -34,7 +34,7 @@ pub(super) struct Reader(Arc<Mutex<State>>);
 
 #[derive(Default)]
 pub(super) struct State {
-    vote: Option<Ballot>,
+    pub(super) vote: Option<Ballot>,
     committed: Option<Position>,
     pub(super) purged: Option<Position>,
     pub(super) entries: BTreeMap<u64, (Position, Payload)>,
@@ -49,8 +49,7 @@ struct Write {
 
 impl Log {
     pub(super) fn start(host: &Host, file: LogFile, steps: Vec<Step>) -> Self {
-        let mut state = State::default();
-        steps.into_iter().for_each(|step| state.apply(step));
+        let mut state = State::after(steps);
         // It may point into a snapshot that never reached the disk.
         state.committed = state.committed.filter(|at| state.entries.get(&at.index).is_some_and(|(held, _)| held == at));
         let (writes, queue) = mpsc::unbounded_channel();
@@ -88,10 +87,7 @@ async fn write_in_order(host: Host, mut file: LogFile, mut queue: mpsc::Unbounde
         let replacement = writes.iter().rposition(|write| write.replaces);
         let wanted = &mut writes[replacement.unwrap_or(0)..];
         let steps: Vec<_> = wanted.iter_mut().flat_map(|write| write.steps.drain(..)).collect();
-        let written = host.blocking(Queue::Metadata, move |disk| match replacement {
-            Some(_) => LogFile::replace(disk, &steps),
-            None => file.append(&steps),
-        });
+        let written = host.blocking(Queue::Metadata, move |disk| file.write(disk, steps, replacement.is_some()));
         file = match written.await {
             Ok(file) => file,
             Err(error) => host.halt(format!("cannot write the metadata log: {error}")).await,
@@ -101,7 +97,13 @@ async fn write_in_order(host: Host, mut file: LogFile, mut queue: mpsc::Unbounde
 }
 
 impl State {
-    pub(super) fn apply(&mut self, step: Step) {
+    pub(super) fn after(steps: Vec<Step>) -> Self {
+        let mut state = Self::default();
+        steps.into_iter().for_each(|step| state.apply(step));
+        state
+    }
+
+    fn apply(&mut self, step: Step) {
         match step {
             Step::Vote(vote) => self.vote = Some(vote),
             Step::Append(position, payload) => _ = self.entries.insert(position.index, (position, payload)),
@@ -111,6 +113,7 @@ impl State {
                 self.purged = Some(position);
             }
             Step::Committed(position) => self.committed = position,
+            Step::Written(_) => {}
         }
     }
 

@@ -36,9 +36,17 @@ pub(super) struct Builder {
 }
 
 pub(super) fn load(disk: &dyn Disk) -> io::Result<Snapshot> {
-    let Some(bytes) = FORMAT.load(disk, PATH)? else { return Ok(Snapshot::default()) };
+    load_from(disk, PATH)
+}
+
+pub(super) fn save(disk: &dyn Disk, snapshot: &Snapshot) -> io::Result<()> {
+    FORMAT.save(disk, PATH, &postcard::to_stdvec(snapshot).map_err(io::Error::other)?)
+}
+
+pub(super) fn load_from(disk: &dyn Disk, path: &str) -> io::Result<Snapshot> {
+    let Some(bytes) = FORMAT.load(disk, path)? else { return Ok(Snapshot::default()) };
     postcard::from_bytes(&bytes)
-        .map_err(|_| io::Error::new(ErrorKind::InvalidData, format!("{PATH} cannot be decoded")))
+        .map_err(|_| io::Error::new(ErrorKind::InvalidData, format!("{path} cannot be decoded")))
 }
 
 impl Machine {
@@ -121,9 +129,7 @@ impl Saved {
         let mut saved = self.snapshot.lock().await;
         if saved.applied.map(|position| position.index) < new.applied.map(|position| position.index) {
             let snapshot = new.clone();
-            let save =
-                move |disk: &_| FORMAT.save(disk, PATH, &postcard::to_stdvec(&snapshot).map_err(io::Error::other)?);
-            self.host.blocking(Queue::Metadata, save).await?;
+            self.host.blocking(Queue::Metadata, move |disk| save(disk, &snapshot)).await?;
             *saved = new.clone();
         }
         Ok(())

@@ -4,7 +4,9 @@ mod inspect;
 mod log;
 mod log_file;
 mod machine;
+mod mark;
 mod network;
+mod remains;
 mod runtime;
 mod stored;
 #[cfg(test)]
@@ -27,10 +29,11 @@ use tokio::sync::watch;
 
 pub(crate) use self::inspect::inspect;
 pub(crate) use self::network::{Reply, Request, list_messages};
+pub(crate) use self::remains::Remains;
 use crate::messages::{QuorumMember, QuorumReport};
 use crate::peers::Peers;
 
-const DIRECTORY: &str = "raft";
+pub(crate) const DIRECTORY: &str = "raft";
 
 openraft::declare_raft_types!(
     pub(crate) Types: D = Proposal, R = bool, NodeId = DiskId, Node = EmptyNode, AsyncRuntime = runtime::HostRuntime

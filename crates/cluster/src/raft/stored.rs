@@ -21,6 +21,8 @@ pub(super) enum Step {
     /// Drops the entries up to and including this one, which the snapshot covers.
     Purge(Position),
     Committed(Option<Position>),
+    /// Ends a write, with its number. The count goes on when the file is replaced.
+    Written(u64),
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -33,16 +35,16 @@ pub(crate) struct Snapshot {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Ballot {
-    term: u64,
-    candidate: DiskId,
+    pub(super) term: u64,
+    pub(super) candidate: DiskId,
     /// A majority has granted it.
-    committed: bool,
+    pub(super) committed: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(super) struct Position {
-    term: u64,
-    leader: DiskId,
+    pub(super) term: u64,
+    pub(super) leader: DiskId,
     pub(super) index: u64,
 }
 
@@ -58,6 +60,12 @@ pub(super) struct Members {
     /// Two sets while the voters are changing.
     voters: Vec<BTreeSet<DiskId>>,
     all: BTreeSet<DiskId>,
+}
+
+impl Members {
+    pub(super) fn only(voter: DiskId) -> Self {
+        Self { voters: vec![[voter].into()], all: [voter].into() }
+    }
 }
 
 impl From<&super::Vote> for Ballot {

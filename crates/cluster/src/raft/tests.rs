@@ -68,7 +68,7 @@ fn d5_damage_before_the_last_frame_is_not_taken_for_a_torn_tail() {
         for at in 0..last {
             let mut damaged = bytes.clone();
             damaged[at] ^= 0x10;
-            let expected = if (8..12).contains(&at) { ErrorKind::Unsupported } else { ErrorKind::InvalidData };
+            let expected = ErrorKind::InvalidData;
             assert_eq!(reopen(&*disk, &damaged).err().map(|error| error.kind()), Some(expected), "byte {at}");
         }
     });

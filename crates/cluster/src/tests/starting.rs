@@ -99,7 +99,8 @@ fn a_fourth_node_learns_the_log_from_a_snapshot_and_does_not_vote() {
 
         members[0].kill();
         members[0].disk().remove("raft/snapshot").unwrap();
-        assert!(matches!(members[0].join().await, Err(StartError::Damaged(_))));
+        assert_eq!(members[0].join().await.unwrap().id, BrokerId(1));
+        assert_eq!(members[0].image().topics().count(), 341);
     });
 }
 
@@ -148,13 +149,13 @@ fn an_empty_node_that_lists_only_itself_refuses_to_start() {
 
 #[test]
 fn c2_a_directory_that_has_lost_a_file_is_not_taken_for_a_new_one() {
-    for lost in ["identity", "raft"] {
+    for lost in [&["identity", "identity.copy"][..], &["raft"]] {
         simulate(1, async |world| {
             let lone = Member::new(world, 1, &[]);
             lone.join().await.unwrap();
             lone.kill();
-            lone.disk().remove(lost).unwrap();
-            assert!(matches!(lone.join().await, Err(StartError::Damaged(_))), "{lost}");
+            lost.iter().for_each(|path| lone.disk().remove(path).unwrap());
+            assert!(matches!(lone.join().await, Err(StartError::Damaged(_))), "{lost:?}");
         });
     }
 }
@@ -165,7 +166,7 @@ fn a_disk_that_was_replaced_cannot_come_back() {
         let members = Member::three(world).await;
         members[2].kill();
         let swap = |from: &str, to: &str| {
-            for name in ["identity", "raft/log"] {
+            for name in ["identity", "identity.copy", "raft.mark", "raft/log"] {
                 members[2].disk().create_dir(&format!("{to}raft")).unwrap();
                 members[2].disk().rename(&format!("{from}{name}"), &format!("{to}{name}")).unwrap();
             }

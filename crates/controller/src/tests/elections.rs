@@ -166,3 +166,52 @@ fn r10_with_the_other_eligible_replica_down_a_crashed_one_must_not_be_behind_the
         assert!(cluster.partition(p).elr.contains(&BrokerId(3)));
     }
 }
+
+#[test]
+fn d5_a_lone_replica_that_declines_leads_only_when_an_operator_asks() {
+    let mut cluster = Cluster::of(3);
+    let [p, q] = [(); 2].map(|()| cluster.create_on(&[1], &[("unclean.leader.election.enable", "true")]));
+    cluster.restart(1, LastStop::DataLost);
+    cluster.compare(&[DECLINES]);
+    assert_eq!([cluster.roles(p).0, cluster.roles(q).0], [0, 0]);
+    let demanded = Comparison::demanded(&cluster.image, p).unwrap();
+    cluster.decide(|decision| decision.elect_by_logs(&demanded, &[None]));
+    assert_eq!([cluster.roles(p).0, cluster.roles(q).0], [1, 0]);
+    cluster.compare(&[(-1, 0)]);
+    assert_eq!(cluster.roles(q).0, 1);
+}
+
+#[test]
+fn d5_the_best_log_is_not_known_while_a_replica_declines() {
+    let (mut cluster, careful) = Cluster::trio(&[]);
+    let bold = cluster.create_on(&[1, 2, 3], &[("unclean.leader.election.enable", "true")]);
+    cluster.fence(&[1, 2, 3]);
+    (1..=3).for_each(|node| cluster.restart(node, LastStop::DataLost));
+    cluster.compare(&[DECLINES, (0, 4), (0, 5)]);
+    assert_eq!([cluster.roles(careful).0, cluster.roles(bold).0], [0, 3]);
+}
+
+#[test]
+fn d5_a_replica_that_declines_is_no_witness() {
+    let (mut cluster, p) = Cluster::trio(&[]);
+    cluster.fence(&[1, 2, 3]);
+    cluster.restart(1, LastStop::DataLost);
+    cluster.restart(2, LastStop::Crash);
+    cluster.compare(&[DECLINES, (0, 9)]);
+    assert_eq!(cluster.roles(p).0, 0);
+    cluster.compare(&[(-1, 0), (0, 9)]);
+    assert_eq!(cluster.roles(p).0, 2);
+}
+
+#[test]
+fn c3_a_disk_with_a_new_id_is_trusted_as_before_unless_it_has_been_replaced() {
+    let mut cluster = Cluster::of(3);
+    let p = cluster.create_on(&[1], &[]);
+    let mut renamed = |disk, former| {
+        let usual = cluster.registration(1, LastStop::Crash);
+        let request = Registration { disk: DiskId(disk), former: vec![DiskId(former)], peer: "moved".into(), ..usual };
+        cluster.register(&request).map(|(id, _)| id)
+    };
+    assert_eq!([renamed(8, 1), renamed(9, 1)], [Ok(BrokerId(1)), Err(RegistrationError::Replaced)]);
+    assert_eq!(cluster.roles(p), (1, vec![1], vec![]));
+}

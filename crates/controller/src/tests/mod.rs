@@ -16,6 +16,8 @@ use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId};
 use crate::*;
 
 const UNSYNCED: (&str, &str) = ("flush.messages", "1000000");
+/// In place of a log's last epoch and end.
+const DECLINES: (i32, i64) = (-1, -1);
 
 /// A controller whose every decision is committed at once. Node `n` has disk `n` and address `n`.
 struct Cluster {
@@ -77,6 +79,7 @@ impl Cluster {
         self.counter += 1;
         Registration {
             disk: DiskId(node as u128),
+            former: Vec::new(),
             process: ProcessId(self.counter),
             client: None,
             peer: node.to_string(),
@@ -159,8 +162,8 @@ impl Cluster {
     }
 }
 
-fn log_end((epoch, offset): (i32, i64)) -> LogEnd {
-    LogEnd { last_epoch: LeaderEpoch::from_wire(epoch), offset: Offset(offset) }
+fn log_end(log @ (epoch, offset): (i32, i64)) -> Option<LogEnd> {
+    (log != DECLINES).then(|| LogEnd { last_epoch: LeaderEpoch::from_wire(epoch), offset: Offset(offset) })
 }
 
 fn configs(overrides: &[(&str, &str)]) -> BTreeMap<String, String> {

@@ -12,6 +12,7 @@ mod faults;
 mod groups;
 mod harness;
 mod limits;
+mod metadata_repair;
 mod partitions;
 mod producers;
 mod quorum;
