@@ -1,7 +1,7 @@
 //! Consumers that are in no group.
 
 use std::collections::BTreeMap;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext};
 use rdkafka::error::{KafkaError, RDKafkaErrorCode};
@@ -112,10 +112,17 @@ fn read(consumer: &BaseConsumer, ledger: &Ledger, positions: &mut Positions, mos
 
 /// An error that would stop an application is a complaint.
 pub fn poll<'a, C: ConsumerContext>(consumer: &'a BaseConsumer<C>, ledger: &Ledger) -> Option<BorrowedMessage<'a>> {
-    match consumer.poll(Duration::ZERO)? {
-        Ok(message) => return Some(message),
-        Err(KafkaError::MessageConsumption(code)) if PASSING.contains(&code) => {}
-        Err(error) => ledger.complain(format!("a consumer was told: {error}")),
+    // A poll also returns nothing when it has served an event, and faults queue up many.
+    let end = Instant::now() + Duration::from_millis(2);
+    loop {
+        match consumer.poll(Duration::from_millis(2)) {
+            Some(Ok(message)) => return Some(message),
+            Some(Err(KafkaError::MessageConsumption(code))) if PASSING.contains(&code) => {}
+            Some(Err(error)) => ledger.complain(format!("a consumer was told: {error}")),
+            None => {}
+        }
+        if Instant::now() >= end {
+            return None;
+        }
     }
-    None
 }
