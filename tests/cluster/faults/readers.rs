@@ -34,6 +34,8 @@ const PASSING: &[RDKafkaErrorCode] = &[
     RDKafkaErrorCode::NotCoordinator,
     RDKafkaErrorCode::CoordinatorNotAvailable,
     RDKafkaErrorCode::CoordinatorLoadInProgress,
+    // A commit can block for longer than a member may go without polling.
+    RDKafkaErrorCode::PollExceeded,
 ];
 
 /// Follows the end of every log.
