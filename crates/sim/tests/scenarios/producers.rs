@@ -51,6 +51,9 @@ fn p2_a_second_batch_cannot_overtake_the_first_before_or_after_an_election() {
             leader.leads(&log).await;
             let mut connection = leader.connect().await;
             let id = new_producer_id(&mut connection).await;
+            if base > Offset(0) {
+                assert_eq!(send(&mut connection, &log, id, 1).await, Err(ErrorCode::RequestTimedOut));
+            }
             assert_eq!(send(&mut connection, &log, id, 1).await, Err(ErrorCode::OutOfOrderSequenceNumber));
             assert_eq!(send(&mut connection, &log, id, 0).await, Ok(base));
             assert_eq!(send(&mut connection, &log, id, 1).await, Ok(base + 1));
@@ -68,10 +71,10 @@ fn p1_batches_behind_one_that_must_be_sent_again_are_not_called_out_of_order() {
         assert_eq!(send(&mut connection, &log, id, 0).await, Err(ErrorCode::NotLeaderOrFollower));
         a.kill();
         b.leads(&log).await;
-        for sequence in [1, 2] {
+        // The second time, the first may have failed at another leader. The third time the gap is taken for true.
+        for sequence in [1, 2, 1] {
             assert_eq!(send(&mut connection, &log, id, sequence).await, Err(ErrorCode::RequestTimedOut));
         }
-        // Sent again without the first, it shows a true gap.
         assert_eq!(send(&mut connection, &log, id, 1).await, Err(ErrorCode::OutOfOrderSequenceNumber));
         for sequence in 0..3 {
             assert_eq!(send(&mut connection, &log, id, sequence).await, Ok(Offset(sequence.into())));
@@ -93,8 +96,26 @@ fn p1_a_batch_behind_one_that_was_truncated_away_is_not_called_out_of_order() {
         cluster.settle().await;
         b.stop().await;
         a.leads(&log).await;
-        assert_eq!(send(&mut connection, &log, id, 2).await, Err(ErrorCode::RequestTimedOut));
+        for _ in ["it failed here", "it may have failed elsewhere"] {
+            assert_eq!(send(&mut connection, &log, id, 2).await, Err(ErrorCode::RequestTimedOut));
+        }
         assert_eq!(send(&mut connection, &log, id, 1).await, Ok(Offset(2)));
+    });
+}
+
+#[test]
+fn p1_a_batch_that_reaches_the_new_leader_before_one_that_the_old_refused_is_not_called_out_of_order() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, _]) = cluster.trio(&[]).await;
+        let id = new_producer_id(&mut a.connect().await).await;
+        assert_eq!(send(&mut a.connect().await, &log, id, 0).await, Ok(Offset(0)));
+        a.stop().await;
+        b.leads(&log).await;
+        let mut connection = b.connect().await;
+        assert_eq!(send(&mut connection, &log, id, 2).await, Err(ErrorCode::RequestTimedOut));
+        for sequence in 1..3 {
+            assert_eq!(send(&mut connection, &log, id, sequence).await, Ok(Offset(sequence.into())));
+        }
     });
 }
 

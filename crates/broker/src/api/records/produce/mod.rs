@@ -127,12 +127,12 @@ async fn append_after_gap(
     batch: &Checked,
     acks: Acks,
 ) -> Result<Appended, ApiError> {
-    if cx.setbacks.explain(&batch.header, partition.id().index) {
-        let why = "the batch before this one has to be sent again; send this one again after it";
+    let epoch = partition.bounds(None)?.leader_epoch;
+    if cx.setbacks.explain(&batch.header, partition.id().index, epoch) {
+        let why = "the batch before this one is missing; send this one again after it";
         return Err(ApiError::new(ErrorCode::RequestTimedOut, why));
     }
     // A leader that does not yet know that it was deposed sees a gap where the producer wrote to its successor (R14).
-    let epoch = partition.bounds(None)?.leader_epoch;
     partition.confirm_leadership(epoch).await?;
     partition.append(batch, acks, Some(epoch))
 }

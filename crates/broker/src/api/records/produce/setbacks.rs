@@ -7,14 +7,16 @@
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
-use sortie_protocol::ProducerId;
 use sortie_protocol::batch::Header;
-
-/// Older ones are forgotten.
-const MOST: usize = 512;
+use sortie_protocol::{LeaderEpoch, ProducerId};
 
 #[derive(Default)]
-pub(crate) struct Setbacks(Mutex<VecDeque<Place>>);
+pub(crate) struct Setbacks {
+    /// Where the batches end that have failed here.
+    failed: Places,
+    /// Where a gap ends that a failure at an earlier leader may have left.
+    doubted: Places,
+}
 
 /// A place in a producer's sequence. The topic is left out, since this node may not have known it.
 #[derive(Clone, Copy, PartialEq)]
@@ -33,19 +35,45 @@ impl Place {
 impl Setbacks {
     /// The batch that ends at `end` has failed in a way that producers retry.
     pub(super) fn note(&self, end: Place) {
-        let mut ends = self.0.lock();
-        if ends.len() == MOST {
-            ends.pop_front();
-        }
-        ends.push_back(end);
+        self.failed.add(end);
     }
 
-    /// Whether the gap before `batch` is that of a setback. Each explains one attempt, so a true gap is soon reported.
-    pub(super) fn explain(&self, batch: &Header, partition: i32) -> bool {
-        let start = batch.producer.map(|it| Place { producer: it.id, partition, sequence: it.first_sequence });
-        let mut ends = self.0.lock();
-        let before = ends.len();
-        ends.retain(|&end| Some(end) != start);
-        ends.len() < before
+    /// Whether the gap before `batch` may be that of a setback. A true gap is still there at the next attempt, and is
+    /// not explained again.
+    pub(super) fn explain(&self, batch: &Header, partition: i32, epoch: LeaderEpoch) -> bool {
+        let Some(producer) = batch.producer else { return false };
+        let start = Place { producer: producer.id, partition, sequence: producer.first_sequence };
+        if self.failed.take(start) {
+            return true;
+        }
+        // While librdkafka queues again what the last leader refused, its next batch can slip out to the new one.
+        let is_in_doubt = epoch > LeaderEpoch(0) && !self.doubted.take(start);
+        if is_in_doubt {
+            self.doubted.add(start);
+        }
+        is_in_doubt
+    }
+}
+
+#[derive(Default)]
+struct Places(Mutex<VecDeque<Place>>);
+
+impl Places {
+    /// Older ones are forgotten.
+    const MOST: usize = 512;
+
+    fn add(&self, place: Place) {
+        let mut places = self.0.lock();
+        if places.len() == Self::MOST {
+            places.pop_front();
+        }
+        places.push_back(place);
+    }
+
+    fn take(&self, place: Place) -> bool {
+        let mut places = self.0.lock();
+        let before = places.len();
+        places.retain(|&kept| kept != place);
+        places.len() < before
     }
 }
