@@ -72,7 +72,8 @@ table! {
         group_memory_bytes: usize, "group.memory.bytes" = "1073741824", bytes(64 * KIB, LONG);
         /// The most metadata that may be committed with an offset.
         offset_metadata_max_bytes: usize, "offset.metadata.max.bytes" = "4096", bytes(0, i16::MAX as i64);
-        /// How long committed offsets are kept once their group has no members, or no longer reads their topic.
+        /// How long committed offsets are kept once their group has no members. For a topic that a live group no longer
+        /// reads, it counts from the commit.
         offsets_retention: Duration, "offsets.retention.minutes" = "10080", minutes(1, INT);
         /// How often committed offsets are checked against their retention.
         offsets_retention_check: Duration, "offsets.retention.check.interval.ms" = "600000", millis(1, INT);
@@ -94,6 +95,7 @@ table! {
         /// How often segments are checked against retention.
         retention_check_interval: Duration, "log.retention.check.interval.ms" = "30000", millis(1, INT);
         /// The memory in which compaction notes keys. A log with more keys than fit is compacted in several passes.
+        /// At most a quarter of inflight.memory.bytes is used.
         cleaner_map_bytes: usize, "log.cleaner.dedupe.buffer.size" = "134217728", bytes(KIB, LONG);
         /// How long compaction rests when no log needs it.
         cleaner_backoff: Duration, "log.cleaner.backoff.ms" = "15000", millis(0, INT);

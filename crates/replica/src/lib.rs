@@ -101,7 +101,7 @@ impl Replicas {
         *replicas.0.tasks.lock() = vec![
             host.spawn(node.logs.storage.scrub(scrub)),
             host.spawn(repair::run(node.clone())),
-            host.spawn(node.logs.storage.clean(cleaner)),
+            host.spawn(node.logs.storage.clean(Box::new(cleaner))),
             host.spawn(follow_metadata),
             host.spawn(session::accept(node.clone())),
             host.spawn(isr::run(node.clone())),

@@ -16,7 +16,7 @@ const LOAN_WITHIN: Duration = Duration::from_secs(5);
 
 pub(crate) async fn run(node: Arc<Node>) {
     loop {
-        let mut found = false;
+        let (began, mut found) = (node.host.now(), false);
         for log in node.logs.storage.logs() {
             let damage = log.lock().damage().to_vec();
             for damage in damage {
@@ -25,7 +25,7 @@ pub(crate) async fn run(node: Arc<Node>) {
             }
         }
         let news = node.logs.storage.damage_found();
-        if found { _ = node.host.timeout(RETRY, news).await } else { news.await }
+        if found { _ = node.host.timeout(RETRY.max(4 * (node.host.now() - began)), news).await } else { news.await }
     }
 }
 

@@ -165,6 +165,16 @@ impl Leader {
         self.has_min_insync().then(|| starts.fold(self.cleaned.start, Ord::min))
     }
 
+    /// An earlier leader may have moved the start further on some follower than it did here.
+    pub fn highest_start(&self) -> Offset {
+        self.followers.iter().map(|follower| follower.cleaned.start).fold(self.cleaned.start, Ord::max)
+    }
+
+    /// While it follows at this epoch.
+    pub fn stored_by(&self, id: BrokerId) -> Option<Offset> {
+        self.followers.iter().find(|follower| follower.id == id)?.stored
+    }
+
     /// Every replica has compacted this far, in sync or not (K3).
     pub fn compacted_everywhere(&self) -> Offset {
         self.followers.iter().map(|follower| follower.cleaned.compacted_to).fold(self.cleaned.compacted_to, Ord::min)

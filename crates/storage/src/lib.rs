@@ -6,6 +6,7 @@
 
 mod checkpoint;
 mod cleaner;
+mod clock;
 mod flush;
 pub mod inspect;
 mod journal;
@@ -26,13 +27,13 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use sortie_host::{Host, Instant, Task};
-use sortie_protocol::{BrokerEpoch, PartitionId};
+use sortie_protocol::{BrokerEpoch, PartitionId, Timestamp};
 
-pub use crate::cleaner::{CleanerOptions, Compaction, Goal};
+pub use crate::cleaner::{CleanerOptions, Compaction, Goal, Tuning};
 pub use crate::journal::Stored;
 pub use crate::log::{
-    Cut, Log, LogConfig, LogGuard, Mark, Observer, ProducerSummary, Producers, Read, Records, Retention, SequenceError,
-    Written,
+    Beginning, Cut, Log, LogConfig, LogGuard, Mark, Observer, ProducerSummary, Producers, Read, Records, Retention,
+    SequenceError, Written,
 };
 pub use crate::manifest::LastStop;
 pub use crate::repair::scrub::ScrubOptions;
@@ -59,6 +60,7 @@ struct Shared {
     logs: Mutex<BTreeMap<u64, Arc<Log>>>,
     /// Numbers logs and segments, so that no name is ever used twice.
     next_number: AtomicU64,
+    clock: clock::Clock,
     journal: journal::Journal,
     memory: memory::Memory,
     checkpoints: checkpoint::Checkpoints,
@@ -66,6 +68,10 @@ struct Shared {
 }
 
 impl Shared {
+    fn now(&self) -> Timestamp {
+        self.clock.now(&self.host)
+    }
+
     fn new_number(&self) -> u64 {
         self.next_number.fetch_add(1, Relaxed)
     }
@@ -80,9 +86,15 @@ impl Shared {
     }
 }
 
-/// Waits until background work that `began` then and read so many bytes has kept to its rate.
-async fn pace(host: &Host, began: Instant, bytes: u64, bytes_per_second: u64) {
-    host.sleep_until(began + Duration::from_secs_f64(bytes as f64 / bytes_per_second.max(1) as f64)).await;
+/// Waits until background work that `began` then and read so many bytes has kept to its rate, which may change.
+async fn pace(host: &Host, began: Instant, bytes: u64, bytes_per_second: impl Fn() -> Option<u64>) {
+    while let Some(rate) = bytes_per_second() {
+        let (due, now) = (began + Duration::from_secs_f64(bytes as f64 / rate.max(1) as f64), host.now());
+        if due <= now {
+            return;
+        }
+        host.sleep_until(due.min(now + Duration::from_secs(1))).await;
+    }
 }
 
 impl Storage {
@@ -124,8 +136,8 @@ impl Storage {
         Log::new(&self.shared, partition)
     }
 
-    /// Compacts the logs whose settings ask for it, for as long as it is polled. `options` is asked before each pass.
-    pub fn clean<F: Fn() -> CleanerOptions>(&self, options: F) -> impl Future<Output = ()> + use<F> {
+    /// Compacts the logs whose settings ask for it, for as long as it is polled.
+    pub fn clean(&self, options: Box<Tuning>) -> impl Future<Output = ()> + use<> {
         cleaner::run(self.shared.clone(), options)
     }
 

@@ -31,13 +31,24 @@ impl Leading {
             self.senders.fire();
         }
         self.deleters.fire();
+        self.adopt_start(log);
+    }
+
+    /// What was deleted on any replica that agrees with this log stays deleted.
+    pub(super) fn adopt_start(&mut self, log: &mut LogGuard) {
+        let start = self.decisions.highest_start();
+        self.trim(log, |log| log.trim(start));
+    }
+
+    pub(super) fn retain(&mut self, policy: &Policy, log: &mut LogGuard) {
+        self.trim(log, |log| log.retain(policy.retention));
+        self.retained_at = log.committed_segments_end();
     }
 
     /// Only a leader moves the start of the log; its followers go along.
     fn trim(&mut self, log: &mut LogGuard, trim: impl FnOnce(&mut LogGuard)) {
         let start = log.start();
         trim(log);
-        self.segments = log.committed_segments();
         if log.start() > start {
             self.readers.fire();
             self.senders.fire();
@@ -46,16 +57,12 @@ impl Leading {
 }
 
 impl Partition {
-    pub(super) fn retain(&self, leading: &mut Leading, policy: &Policy, log: &mut LogGuard) {
-        leading.trim(log, |log| log.retain(policy.retention, Timestamp(self.node.host.wall_ms())));
-    }
-
     /// Deletes what has been kept long enough, and forgets the producers that have been idle for `expiration`.
     pub(crate) fn expire(&self, now: Instant, wall: Timestamp, expiration: Duration) {
         let State { policy, role, sample, .. } = &mut *self.state.lock();
         let mut log = self.log.lock();
         if let Role::Leader(leading) = role {
-            self.retain(leading, policy, &mut log);
+            leading.retain(policy, &mut log);
         }
         if !matches!(role, Role::Idle) && now.saturating_duration_since(sample.0) >= expiration.min(RETRYING) {
             let (_, quiet_from) = std::mem::replace(sample, (now, log.end()));

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use sortie_protocol::batch::Header;
-use sortie_protocol::{BrokerId, LeaderEpoch, Offset, Timestamp};
-use sortie_storage::{LogGuard, Producers, Stored};
+use sortie_protocol::{BrokerId, LeaderEpoch, Offset};
+use sortie_storage::{Beginning, LogGuard, Stored};
 
 use super::{Partition, Role, cleaned};
 use crate::inbox::Inbox;
@@ -42,7 +42,7 @@ impl Partition {
                 && [log.start(), log.end()] == [from; 2]
             {
                 from = first.base_offset;
-                begin_at(log, from, log.time_at(log.start()), log.producers_at(from));
+                log.reset(log.beginning_at(from));
             }
             let ascending = batches.iter().try_fold((from, log.last_epoch()), |(end, last_epoch), (header, _)| {
                 let fits = header.base_offset >= end
@@ -84,13 +84,7 @@ impl Partition {
         });
     }
 
-    pub(crate) fn restart(&self, epoch: LeaderEpoch, start: Offset, time: Option<Timestamp>, producers: Producers) {
-        tracing::debug!("partition {} begins again at offset {start}", self.id);
-        self.following(epoch, |log| begin_at(log, start, time, producers));
+    pub(crate) fn restart(&self, epoch: LeaderEpoch, beginning: Beginning) {
+        self.following(epoch, |log| log.reset(beginning));
     }
-}
-
-fn begin_at(log: &mut LogGuard, start: Offset, time: Option<Timestamp>, producers: Producers) {
-    log.reset(start, producers);
-    time.into_iter().for_each(|time| log.mark(time));
 }

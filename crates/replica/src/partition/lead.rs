@@ -140,7 +140,8 @@ impl Partition {
         if !leading.decisions.has_followers() {
             return;
         }
-        let log = self.log.lock();
+        let mut log = self.log.lock();
+        leading.adopt_start(&mut log);
         if leading.decisions.review(log.end(), patience) {
             self.node.proposals.submit(self.clone());
         }
@@ -232,6 +233,5 @@ impl Partition {
 }
 
 fn restart(slot: u64, log: &LogGuard) -> ToFollower {
-    let start = log.start();
-    ToFollower::Restart { slot, start, time: log.time_at(start), producers: Box::new(log.producers_at(start)) }
+    ToFollower::Restart { slot, beginning: Box::new(log.beginning_at(log.start())) }
 }

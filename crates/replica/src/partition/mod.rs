@@ -67,8 +67,8 @@ struct Leading {
     deleters: Watchers,
     /// The high watermark and start that the followers were last prompted to hear of.
     announced: (Offset, Offset),
-    /// How many committed segments the log had when retention last looked.
-    segments: usize,
+    /// Where the log's committed segments ended when retention last looked.
+    retained_at: Offset,
 }
 
 pub(crate) fn not_leader() -> ApiError {
@@ -143,7 +143,18 @@ impl Partition {
     pub(crate) fn give_up(self: &Arc<Self>, stump: Stump) -> Option<LeaderEpoch> {
         let state = &mut *self.state.lock();
         let Role::Leader(leading) = &state.role else { return None };
-        if !leading.decisions.is_settled() || stump.end() < leading.decisions.high_watermark() {
+        // An earlier leader may have committed more than we know of, but not more than any eligible replica has.
+        let image = self.node.image();
+        let metadata = image.partition(self.id)?;
+        let is_witness = |link: &Arc<Link>| {
+            let id = link.follower;
+            let is_eligible =
+                metadata.isr.contains(&id) || (metadata.elr.contains(&id) && !metadata.torn.contains(&id));
+            let is_current = image.broker(id).is_some_and(|broker| broker.epoch == link.epoch);
+            is_eligible && is_current && leading.decisions.stored_by(id).is_some_and(|stored| stored <= stump.end())
+        };
+        let is_known = leading.decisions.is_settled() || leading.links.iter().any(is_witness);
+        if !is_known || stump.end() < leading.decisions.high_watermark() {
             return None;
         }
         self.change_role(state, Role::Idle);
@@ -182,8 +193,8 @@ impl Partition {
         let high_watermark = leading.decisions.high_watermark();
         if high_watermark > log.high_watermark() {
             log.raise_high_watermark(high_watermark);
-            if log.committed_segments() > leading.segments {
-                self.retain(leading, policy, log);
+            if log.committed_segments_end() > leading.retained_at {
+                leading.retain(policy, log);
             }
             leading.readers.fire();
         }
@@ -229,8 +240,8 @@ impl Role {
 
 impl Leading {
     fn new(decisions: Leader) -> Self {
-        let (links, writers, readers, senders, deleters, announced, segments) = Default::default();
-        Self { decisions, links, writers, readers, senders, deleters, announced, segments }
+        let (links, writers, readers, senders, deleters, announced, retained_at) = Default::default();
+        Self { decisions, links, writers, readers, senders, deleters, announced, retained_at }
     }
 
     fn wake_all(&mut self) {

@@ -190,9 +190,9 @@ impl Fetcher {
                     partition.truncate(epoch, diverged, end).await;
                     self.follow(partition);
                 }
-                ToFollower::Restart { slot, start, time, producers } => {
+                ToFollower::Restart { slot, beginning } => {
                     let Some((partition, epoch)) = self.slot(slot) else { continue };
-                    partition.restart(epoch, start, time, *producers);
+                    partition.restart(epoch, *beginning);
                     self.follow(partition);
                 }
                 ToFollower::Unreadable { slot } => {

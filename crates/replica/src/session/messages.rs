@@ -7,9 +7,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 use sortie_host::Output;
-use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
+use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId};
 use sortie_replication::Cleaned;
-use sortie_storage::{Goal, Loan, Mark, Producers};
+use sortie_storage::{Beginning, Goal, Loan, Mark};
 
 /// Only a peer that has proved the secret gets this far, and one batch can be as large as a client's request.
 pub(crate) const MAX_FRAME: usize = i32::MAX as usize;
@@ -94,10 +94,7 @@ pub(crate) enum ToFollower {
     },
     Restart {
         slot: u64,
-        start: Offset,
-        /// When the record there was appended.
-        time: Option<Timestamp>,
-        producers: Box<Producers>,
+        beginning: Box<Beginning>,
     },
     /// The leader cannot read its files.
     Unreadable {

@@ -104,7 +104,7 @@ impl Subject {
         let held = self.read().await;
         let (mut log, model, now) = (self.log.lock(), &mut *self.model.lock(), self.host.wall_ms());
         let before = log.start();
-        log.retain(retention, Timestamp(now));
+        log.retain(retention);
         assert!(before <= log.start() && index(log.start()) <= model.committed, "K1");
         let mut lost = held
             .range(index(before)..index(log.start()))
@@ -291,7 +291,7 @@ fn k1_k2_k4_cleaning_agrees_with_a_model_through_any_crash() {
                     subject.model.lock().truncate(end);
                     subject.log.lock().configure(config);
                     subject.check().await;
-                    let cleaning = subject.host.spawn(storage.clean(move || cleaner));
+                    let cleaning = subject.host.spawn(storage.clean(Box::new(move || cleaner)));
                     for _ in 0..rng.usize(..200) {
                         subject.step(&storage, &mut rng).await;
                     }

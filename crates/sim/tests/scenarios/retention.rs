@@ -131,3 +131,35 @@ fn r16_a_follower_can_start_again_in_the_middle_of_a_batch() {
         assert_eq!(delete_records(c, &log, -1).await, Ok(31));
     });
 }
+
+#[test]
+fn d6_a_clock_that_jumps_ahead_deletes_nothing_at_once() {
+    run(Setup::nodes(1).seeds(1), async |cluster| {
+        let node = &cluster.nodes[0];
+        let log = cluster.create_on("orders", &[node], &[("retention.ms", "600000")]).await;
+        log.write(3).await;
+        node.shift_clock(86_400_000);
+        cluster.sleep(seconds(200)).await;
+        assert_eq!(log.read_all().await.len(), 3);
+        cluster.sleep(seconds(200)).await;
+        starts_at(node, &log, 3).await;
+    });
+}
+
+#[test]
+fn r16_an_empty_follower_does_not_go_back_for_a_leader_that_missed_a_deletion() {
+    run(Setup::nodes(3).set("replica.lag.time.max.ms", "60000"), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[]).await;
+        cluster.forget(&log);
+        c.wipe();
+        log.write(10).await;
+        cluster.sleep(seconds(1)).await;
+        cluster.hold(REPLICATION, a, &[b]);
+        assert!(delete_records(a, &log, 10).await.is_err());
+        c.ready().await;
+        a.kill();
+        b.leads(&log).await;
+        cluster.sleep(seconds(2)).await;
+        starts_at(b, &log, 10).await;
+    });
+}

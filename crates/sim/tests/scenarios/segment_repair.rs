@@ -167,3 +167,18 @@ fn d5_damage_does_not_stop_a_follower_from_truncating() {
         cluster.verify().await;
     });
 }
+
+#[test]
+fn d5_a_newly_elected_leader_drops_damaged_records_that_an_eligible_follower_never_had() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, trio) = cluster.trio(&[]).await;
+        damage_uncommitted(cluster, &log, trio).await;
+        trio.into_iter().for_each(|node| node.kill());
+        cluster.world.heal_all();
+        trio[..2].iter().for_each(|node| node.start());
+        trio[0].serving().await;
+        trio[0].leads(&log).await;
+        cluster.verify().await;
+        assert_eq!(log.known_end(), Offset(25));
+    });
+}

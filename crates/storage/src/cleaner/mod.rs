@@ -13,8 +13,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sortie_protocol::Timestamp;
-
 use self::pass::{Pass, Stop};
 pub(crate) use self::plan::Compacted;
 pub use self::plan::{Compaction, Goal};
@@ -34,22 +32,26 @@ pub struct CleanerOptions {
     pub bytes_per_second: Option<u64>,
 }
 
-pub(crate) async fn run(shared: Arc<Shared>, options: impl Fn() -> CleanerOptions) {
+/// Gives the options that are in force.
+pub type Tuning = dyn Fn() -> CleanerOptions + Send + Sync;
+
+pub(crate) async fn run(shared: Arc<Shared>, options: Box<Tuning>) {
     let host = &shared.host;
     let mut resting = BTreeMap::new();
     loop {
+        // The clock lets through a jump as long as the time since it was last read.
+        shared.now();
         resting.retain(|_, until| *until > host.now());
         let logs = Vec::from_iter(shared.logs.lock().values().cloned());
-        let now = Timestamp(host.wall_ms());
         let wanting = logs.into_iter().filter(|log| !resting.contains_key(&log.partition()));
-        let mut wanting = Vec::from_iter(wanting.filter_map(|log| Some((log.lock().plan(now)?.urgency, log.clone()))));
+        let mut wanting = Vec::from_iter(wanting.filter_map(|log| Some((log.lock().plan()?.urgency, log.clone()))));
         wanting.sort_by(|a, b| b.0.total_cmp(&a.0));
         if wanting.is_empty() {
             host.sleep(options().backoff.max(LEAST_BACKOFF)).await;
         }
         for (_, log) in wanting {
-            let Some(plan) = log.lock().plan(Timestamp(host.wall_ms())) else { continue };
-            match Pass::new(&log, plan, options()).run().await {
+            let Some(plan) = log.lock().plan() else { continue };
+            match Pass::new(&log, plan, &*options).run().await {
                 Ok(()) | Err(Stop::Cancelled) => {}
                 Err(Stop::Failed(error)) => {
                     tracing::error!("cannot compact partition {}: {error}", log.partition());

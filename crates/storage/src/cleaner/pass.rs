@@ -8,7 +8,7 @@ use sortie_host::{Disk, Queue};
 use sortie_protocol::Offset;
 use sortie_protocol::batch::{self, Header};
 
-use super::CleanerOptions;
+use super::Tuning;
 use super::keys::Keys;
 use super::plan::{Plan, Run};
 use super::sieve::{Sieve, Sifted};
@@ -30,11 +30,11 @@ type Visit<S> = fn(&mut S, &dyn Disk, &Header, &[u8]) -> io::Result<ControlFlow<
 pub(super) struct Pass<'a> {
     log: &'a Arc<Log>,
     plan: Plan,
-    options: CleanerOptions,
+    options: &'a Tuning,
 }
 
 impl<'a> Pass<'a> {
-    pub fn new(log: &'a Arc<Log>, plan: Plan, options: CleanerOptions) -> Self {
+    pub fn new(log: &'a Arc<Log>, plan: Plan, options: &'a Tuning) -> Self {
         Self { log, plan, options }
     }
 
@@ -66,8 +66,11 @@ impl<'a> Pass<'a> {
     /// The keys of the dirty records, as far as they fit, and the offsets that they cover.
     async fn note_keys(&self) -> Result<(Keys, Range<Offset>), Stop> {
         let dirty = self.plan.dirty.clone();
-        let keys =
-            Keys::new(&self.log.shared.host.random_bytes(), (dirty.end - dirty.start) as u64, self.options.map_bytes);
+        let keys = Keys::new(
+            &self.log.shared.host.random_bytes(),
+            (dirty.end - dirty.start) as u64,
+            (self.options)().map_bytes,
+        );
         let note: Visit<(Keys, Range<Offset>)> = |(keys, noted), _, _, batch| {
             let mut flow = ControlFlow::Continue(());
             let each = |record: batch::Record| {
@@ -164,9 +167,10 @@ impl<'a> Pass<'a> {
                     Stop::Failed(error)
                 })?
             };
-            if let Some(rate) = self.options.bytes_per_second {
-                crate::pace(host, began, scanned.bytes, rate).await;
-            }
+            crate::pace(host, began, scanned.bytes, || {
+                (self.options)().bytes_per_second.filter(|_| self.lock().is_ok())
+            })
+            .await;
             let Some(next) = scanned.next else { break };
             offsets.start = next;
         }

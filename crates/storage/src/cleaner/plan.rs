@@ -68,13 +68,14 @@ pub(super) struct Plan {
 
 impl LogGuard<'_> {
     /// The pass that the log needs, if any. On the way it notes how far the replicas are, and ends an old last segment.
-    pub(super) fn plan(&mut self, now: Timestamp) -> Option<Plan> {
+    pub(super) fn plan(&mut self) -> Option<Plan> {
         let settings = self.state.config.compaction.filter(|_| self.damage().is_empty())?;
+        let (now, wall) = (self.log.shared.now(), Timestamp(self.log.shared.host.wall_ms()));
         let age = |time: Timestamp| now.0.saturating_sub(time.0);
         let (goal, compacted_to) = (self.state.goal, self.state.contents.compacted.to);
         let everywhere = goal.everywhere.min(compacted_to);
         if everywhere > self.start().max(self.state.contents.compacted.everywhere.last_offset()) {
-            self.record(Change::CompactedEverywhere(Mark { offset: everywhere, time: now }));
+            self.record(Change::CompactedEverywhere(Mark { offset: everywhere, time: wall }));
         }
         let is_behind = compacted_to < goal.leader && goal.leader <= self.high_watermark();
         let too_old = self.state.config.segment_ms.min(settings.max_lag_ms);

@@ -95,7 +95,7 @@ impl Outbox {
     /// `contents` already has the change, here and in `push_batch`.
     pub fn push_change(&mut self, contents: &Contents, change: Change) {
         // What was stored before a truncation says nothing of what is appended after it at the same offsets.
-        let unchanged = if matches!(change, Change::Reset { .. }) { Offset(0) } else { contents.end };
+        let unchanged = if matches!(change, Change::Reset(_)) { Offset(0) } else { contents.end };
         let encoded = self.encoded.as_mut().map(|encoded| &mut encoded.1);
         for stored in [Some(&mut self.stored), self.writing.as_mut(), encoded].into_iter().flatten() {
             for offset in [&mut stored.start, &mut stored.end, &mut stored.compacted_to] {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use serde::{Deserialize, Serialize};
 use sortie_protocol::batch::Header;
-use sortie_protocol::{Offset, PartitionId, ProducerId, Timestamp};
+use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
 
 use super::epochs::Epochs;
 use super::marks::{Mark, Marks};
@@ -106,11 +106,8 @@ pub(crate) enum Change {
     Truncate(Place),
     /// Moves the start forward.
     Trim(Offset),
-    /// Drops everything, to go on from `start`.
-    Reset {
-        start: Offset,
-        producers: Box<Producers>,
-    },
+    /// Drops everything.
+    Reset(Box<Beginning>),
     ExpireProducers(Idle),
     /// Producers up to this id may have written batches that compaction has removed.
     ForgetProducers(ProducerId),
@@ -122,6 +119,17 @@ pub(crate) enum Change {
         tombstones_from: Offset,
     },
     CompactedEverywhere(Mark),
+}
+
+/// All that an empty log knows.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Beginning {
+    pub start: Offset,
+    /// Of the record before the start. With it, any later leader can tell that this log is a prefix of its own (R16).
+    pub(super) epoch: Option<LeaderEpoch>,
+    /// When the record at the start was appended.
+    pub(super) time: Option<Timestamp>,
+    pub(super) producers: Producers,
 }
 
 /// How much of a log to keep. `None` is no limit.
@@ -214,10 +222,13 @@ impl Contents {
                 self.marks.trim(start);
                 return self.segments.drain(..self.segments.partition_point(|segment| segment.end <= start)).collect();
             }
-            Change::Reset { start, ref producers } => {
-                let (number, changes, producers) = (self.number, self.changes, (**producers).clone());
+            Change::Reset(ref beginning) => {
+                let Beginning { start, epoch, time, producers } = (**beginning).clone();
+                let (number, changes) = (self.number, self.changes);
                 let empty = Self { compacted: Compacted::new(start), ..Self::new(self.partition) };
-                let reset = Self { number, changes, start, end: start, high_watermark: start, producers, ..empty };
+                let mut reset = Self { number, changes, start, end: start, high_watermark: start, producers, ..empty };
+                epoch.into_iter().for_each(|epoch| reset.epochs.note(epoch, start + -1));
+                time.into_iter().for_each(|time| reset.marks.add(Mark { offset: start, time }));
                 return std::mem::replace(self, reset).segments.into();
             }
         }

@@ -49,9 +49,9 @@ impl Marks {
         }
     }
 
-    /// The mark that gives the time of the record at `offset`.
-    pub fn covering(&self, offset: Offset) -> Option<Mark> {
-        self.0[..self.0.partition_point(|mark| mark.offset <= offset)].last().copied()
+    /// The time of the record at `offset`, or else of the first that is known.
+    pub fn near(&self, offset: Offset) -> Option<Timestamp> {
+        self.0.get(self.0.partition_point(|mark| mark.offset <= offset).saturating_sub(1)).map(|mark| mark.time)
     }
 
     pub fn between(&self, from: Offset, to: Offset) -> &[Mark] {

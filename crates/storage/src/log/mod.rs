@@ -13,7 +13,7 @@ use parking_lot::{Mutex, MutexGuard};
 use sortie_protocol::batch::Header;
 use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
 
-pub use self::contents::Retention;
+pub use self::contents::{Beginning, Retention};
 pub(crate) use self::contents::{Change, Contents, Segment};
 pub use self::marks::Mark;
 pub(crate) use self::marks::Marks;
@@ -168,16 +168,12 @@ impl LogGuard<'_> {
         &self.state.contents.producers
     }
 
-    /// What a replica that begins at `offset` must know of producers.
-    pub fn producers_at(&self, offset: Offset) -> Producers {
-        let mut producers = self.producers().clone();
-        producers.truncate(offset);
-        producers
-    }
-
-    /// The broker time at or after which the record at `offset` was appended.
-    pub fn time_at(&self, offset: Offset) -> Option<Timestamp> {
-        self.state.contents.marks.covering(offset).map(|mark| mark.time)
+    /// What a replica that begins at `start` must know of the records before it.
+    pub fn beginning_at(&self, start: Offset) -> Beginning {
+        let Contents { producers, marks, epochs, .. } = &self.state.contents;
+        let mut producers = producers.clone();
+        producers.truncate(start);
+        Beginning { start, epoch: epochs.at(start + -1), time: marks.near(start), producers }
     }
 
     /// The earlier copy if this batch is a producer's retry. Producers whose ids are below `inherited` may have written
@@ -249,19 +245,19 @@ impl LogGuard<'_> {
     }
 
     /// Deletes the oldest segments that `retention` does not keep.
-    pub fn retain(&mut self, retention: Retention, now: Timestamp) {
-        self.trim(self.state.contents.start_after(retention, now));
+    pub fn retain(&mut self, retention: Retention) {
+        self.trim(self.state.contents.start_after(retention, self.log.shared.now()));
     }
 
-    /// How many segments are finished and wholly below the high watermark.
-    pub fn committed_segments(&self) -> usize {
-        let segments = &self.state.contents.segments;
-        segments.iter().rposition(|segment| segment.base <= self.high_watermark()).unwrap_or(0)
+    /// Where the segments end that are finished and wholly below the high watermark.
+    pub fn committed_segments_end(&self) -> Offset {
+        let mut bases = self.state.contents.segments.iter().map(|segment| segment.base);
+        bases.rfind(|&base| base <= self.high_watermark()).unwrap_or_default()
     }
 
-    /// Drops everything, to go on from `start`.
-    pub fn reset(&mut self, start: Offset, producers: Producers) {
-        self.record(Change::Reset { start, producers: Box::new(producers) });
+    /// Drops everything, to go on from the beginning's start.
+    pub fn reset(&mut self, beginning: Beginning) {
+        self.record(Change::Reset(Box::new(beginning)));
     }
 
     /// Lets producers up to this id that the log does not know go on from any sequence number (P3).

@@ -81,11 +81,11 @@ impl LogGuard<'_> {
     /// Makes a change and queues it for the journal.
     pub(crate) fn record(&mut self, change: Change) {
         self.enrol();
-        if matches!(change, Change::Truncate(_) | Change::Trim(_) | Change::Reset { .. } | Change::Replace(_)) {
+        if matches!(change, Change::Truncate(_) | Change::Trim(_) | Change::Reset(_) | Change::Replace(_)) {
             // The journal needs every earlier batch, including any that this is about to drop.
             self.encode_pending();
         }
-        if matches!(change, Change::Reset { .. })
+        if matches!(change, Change::Reset(_))
             || matches!(change, Change::Truncate(cut) if cut.offset < self.high_watermark())
         {
             (self.state.rollbacks, self.state.goal) = (self.state.rollbacks + 1, Goal::default());

@@ -33,7 +33,6 @@ pub struct Damage {
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Loan {
     /// Of the lender's log, before the batches were read.
-    pub start: Offset,
     pub compacted_to: Offset,
     #[serde(skip)]
     pub batches: Vec<u8>,
@@ -120,14 +119,14 @@ impl Copy {
 impl Log {
     /// The batches from the one that holds `from`, for a replica that has lost them; none if this one has not got them.
     pub async fn lend(self: &Arc<Self>, from: Offset, max_bytes: usize) -> Loan {
-        let (start, below, compacted_to) = {
+        let (below, compacted_to) = {
             let log = self.lock();
-            (log.start(), log.end(), log.state.contents.compacted.to)
+            (log.end(), log.state.contents.compacted.to)
         };
         let batches = self.read_bytes(Read { from, below, max_bytes, oversized: true }).await;
         // Records that retention took must not pass for a gap.
         let batches = batches.ok().filter(|_| self.lock().start() <= from).unwrap_or_default();
-        Loan { start, compacted_to, batches }
+        Loan { compacted_to, batches }
     }
 
     /// An error is a failure to write the new segment.
@@ -235,12 +234,8 @@ impl Sources<'_> {
         let intact =
             batch::split(&loan.batches).map_while(|batch| batch.ok().filter(|(_, bytes)| batch::crc_matches(bytes)));
         let headers: Vec<Header> = intact.map(|(header, _)| header).collect();
-        let mut log = self.log.lock();
+        let log = self.log.lock();
         let base = log.state.contents.segment_holding(from)?.base;
-        if loan.start > from {
-            // Some leader deleted these records.
-            log.trim(loan.start);
-        }
         let mut end = if from == log.start() { base } else { from };
         let is_ours = |header: &&Header| {
             let follows = header.base_offset >= std::mem::replace(&mut end, header.end_offset()) && end > from;

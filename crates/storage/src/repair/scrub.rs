@@ -63,6 +63,6 @@ async fn scrub(log: &Arc<Log>, segment: &Segment, mut from: Offset, options: Scr
         };
         let Ok(Some(scanned)) = log.on_disk(Queue::Background, choose, scan).await else { return };
         from = scanned.next.unwrap_or(segment.end);
-        crate::pace(host, began, scanned.bytes.max(LEAST_BYTES), options.bytes_per_second).await;
+        crate::pace(host, began, scanned.bytes.max(LEAST_BYTES), || Some(options.bytes_per_second)).await;
     }
 }
