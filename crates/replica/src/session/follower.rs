@@ -195,10 +195,6 @@ impl Fetcher {
                     partition.restart(epoch, *beginning);
                     self.follow(partition);
                 }
-                ToFollower::Unreadable { slot } => {
-                    let Some((partition, _)) = self.slot(slot) else { continue };
-                    self.suspend(partition, "that node cannot read its files");
-                }
                 ToFollower::Ping(ping) => {
                     self.take_changes();
                     put(&mut self.open, &ToLeader::Pong(ping));

@@ -63,9 +63,19 @@ async fn greet(node: Arc<Node>, mut frames: Frames, writer: Writer) {
         _ => return,
     };
     let link = Arc::new(Link { follower, epoch, inbox: Arc::default(), pings: 0.into(), pongs: watch::Sender::new(0) });
-    let (subscriptions, early, ready, behind, disk_reads, open) = Default::default();
-    let mut session =
-        Session { node: node.clone(), link, subscriptions, early, ready, behind, disk_reads, open, pinged: 0 };
+    let (subscriptions, early, ready, behind, unreadable, disk_reads, open) = Default::default();
+    let mut session = Session {
+        node: node.clone(),
+        link,
+        subscriptions,
+        early,
+        ready,
+        behind,
+        unreadable,
+        disk_reads,
+        open,
+        pinged: 0,
+    };
     let task = node.host.spawn(async move {
         if let Err(error) = session.run(frames, writer).await {
             tracing::debug!("replication to node {follower} ended: {error}");
@@ -86,6 +96,8 @@ struct Session {
     ready: VecDeque<u64>,
     /// Slots that wait for a turn at the disk.
     behind: VecDeque<(u64, Read)>,
+    /// Slots that wait for a segment to be repaired, and are tried again at each keepalive.
+    unreadable: Vec<u64>,
     disk_reads: FuturesUnordered<BoxFuture<'static, (u64, io::Result<Records>)>>,
     /// The messages of the next frame.
     open: Output,
@@ -114,6 +126,7 @@ impl Session {
                     } else if silent == 1 {
                         *node.sessions.last_follower_contact.lock() = Some(node.host.now());
                     }
+                    self.ready.extend(self.unreadable.drain(..));
                     link.pings.fetch_add(1, SeqCst);
                     keepalive.as_mut().reset(node.host.now() + KEEPALIVE);
                 }
@@ -232,7 +245,7 @@ impl Session {
             Ok(records) => self.feed(slot, Some(records)),
             Err(error) => {
                 tracing::debug!("cannot read records for node {}: {error}", self.link.follower);
-                self.end(slot, Some(ToFollower::Unreadable { slot }));
+                self.unreadable.push(slot);
             }
         }
     }

@@ -96,10 +96,6 @@ pub(crate) enum ToFollower {
         slot: u64,
         beginning: Box<Beginning>,
     },
-    /// The leader cannot read its files.
-    Unreadable {
-        slot: u64,
-    },
     Ping(u64),
 }
 
