@@ -13,7 +13,7 @@ use sortie_host::{Host, Listener, Queue, Task};
 use sortie_metadata::LastStop;
 use sortie_protocol::BrokerId;
 use sortie_replica::{Logs, Replicas};
-use sortie_storage::{Options, Storage};
+use sortie_storage::{Options, Quarantine};
 use tokio::sync::watch;
 
 use crate::memory::Memory;
@@ -32,8 +32,8 @@ pub enum StartError {
     #[error("cannot use the data directory: {0}; fix that, or choose another with --data-dir")]
     Directory(String),
     #[error(
-        "the data directory {dir} is damaged: {cause}; nothing was changed. If other nodes hold its replicas, move it \
-         away and start again, and this node refills from them"
+        "the data directory {dir} is damaged: {cause}; nothing was changed. With no --peers to refill from, run \
+         `sortie repair {dir}` to salvage what is left"
     )]
     Damaged { dir: String, cause: String },
     #[error("cannot listen on {address}: {cause}; choose another address with {flag}")]
@@ -69,7 +69,9 @@ impl Node {
         let clients = listen(&host, &settings.listen, "--listen").await?;
         let peer_listener = listen(&host, &settings.peer_listen, "--peer-listen").await?;
         let options = Options { journal_bytes: settings.journal_bytes, tail_bytes: settings.memory_shares().tails };
-        let logs = Logs::new(Storage::open(&host, options).await.map_err(unusable)?);
+        let can_refill = !settings.peers.is_empty();
+        let (storage, quarantine) = Quarantine::open(&host, options, can_refill).await.map_err(unusable)?;
+        let logs = Logs::new(storage, quarantine);
 
         let client_address = clients.local_address();
         let last_stop = match logs.storage.last_stop() {

@@ -7,6 +7,7 @@ mod isr;
 mod logs;
 mod partition;
 mod policy;
+mod refill;
 mod repair;
 mod session;
 mod upkeep;
@@ -100,6 +101,7 @@ impl Replicas {
         };
         *replicas.0.tasks.lock() = vec![
             host.spawn(node.logs.storage.scrub(scrub)),
+            host.spawn(refill::run(node.clone())),
             host.spawn(repair::run(node.clone())),
             host.spawn(node.logs.storage.clean(Box::new(cleaner))),
             host.spawn(follow_metadata),

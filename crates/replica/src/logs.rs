@@ -7,21 +7,27 @@ use parking_lot::Mutex;
 use sortie_cluster::LocalLogs;
 use sortie_metadata::Image;
 use sortie_protocol::{BrokerId, LeaderEpoch, Offset, PartitionId};
-use sortie_storage::{Log, Storage};
+use sortie_storage::{Log, Quarantine, Storage};
 
 pub struct Logs {
     pub storage: Storage,
+    pub(crate) quarantine: Quarantine,
     by_partition: Mutex<BTreeMap<PartitionId, Arc<Log>>>,
 }
 
 impl Logs {
-    pub fn new(storage: Storage) -> Arc<Self> {
+    pub fn new(storage: Storage, quarantine: Quarantine) -> Arc<Self> {
         let by_partition = storage.logs().into_iter().map(|log| (log.partition(), log)).collect();
-        Arc::new(Self { storage, by_partition: Mutex::new(by_partition) })
+        Arc::new(Self { storage, quarantine, by_partition: Mutex::new(by_partition) })
     }
 
     pub(crate) fn open(&self, id: PartitionId) -> Arc<Log> {
         self.by_partition.lock().entry(id).or_insert_with(|| self.storage.new_log(id)).clone()
+    }
+
+    pub(crate) fn has_any(&self, id: PartitionId) -> bool {
+        let log = self.by_partition.lock().get(&id).cloned();
+        log.is_some_and(|log| log.lock().end() > Offset(0))
     }
 
     pub(crate) fn remove(&self, id: PartitionId) {
@@ -47,6 +53,9 @@ impl Logs {
 
 impl LocalLogs for Logs {
     fn end(&self, partition: PartitionId) -> Option<(Option<LeaderEpoch>, Offset)> {
+        if self.quarantine.holds(partition) {
+            return None;
+        }
         let Some(log) = self.by_partition.lock().get(&partition).cloned() else { return Some((None, Offset(0))) };
         let log = log.lock();
         Some((log.last_epoch(), log.end()))

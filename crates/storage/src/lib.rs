@@ -14,6 +14,7 @@ mod layout;
 mod log;
 mod manifest;
 mod memory;
+mod quarantine;
 mod recovery;
 mod repair;
 mod segment;
@@ -36,6 +37,7 @@ pub use crate::log::{
     SequenceError, Written,
 };
 pub use crate::manifest::LastStop;
+pub use crate::quarantine::Quarantine;
 pub use crate::repair::scrub::ScrubOptions;
 pub use crate::repair::{Damage, Lender, Loan, Repair, Stump};
 

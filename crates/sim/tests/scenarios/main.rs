@@ -15,6 +15,7 @@ mod limits;
 mod metadata_repair;
 mod partitions;
 mod producers;
+mod quarantine;
 mod quorum;
 mod records;
 mod replication;

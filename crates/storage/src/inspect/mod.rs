@@ -3,13 +3,13 @@
 mod segment;
 mod window;
 
-use std::io::{self, ErrorKind};
+use std::io;
 
 use sortie_host::{Disk, Host};
-use sortie_protocol::{LeaderEpoch, Offset, PartitionId, TopicId, Uuid};
+use sortie_protocol::{LeaderEpoch, Offset, PartitionId};
 
 pub use self::segment::{Found, StoredSegment};
-use crate::layout::{LOGS, LogName, MANIFEST, SegmentName, UNEXPLAINED, number_in};
+use crate::layout::{LOGS, MANIFEST, UNEXPLAINED, list_if_any, log_named, segment_named};
 use crate::manifest::damaged;
 use crate::{LastStop, Log, Options, Storage, recovery};
 
@@ -69,10 +69,7 @@ impl StoredLog {
     }
 
     fn under(disk: &dyn Disk, parent: &str) -> io::Result<Vec<Self>> {
-        let names = match disk.list(parent) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Vec::new(),
-            names => names?,
-        };
+        let names = list_if_any(disk, parent)?;
         let mut logs = Vec::new();
         for (log, name) in names.iter().filter_map(|name| Some((log_named(name)?, name))) {
             let dir = format!("{parent}/{name}");
@@ -92,15 +89,4 @@ impl StoredLog {
         let log = self.log.as_ref()?.lock();
         if offset >= log.start() { log.epoch_at(offset) } else { None }
     }
-}
-
-fn log_named(name: &str) -> Option<LogName> {
-    let (topic, index) = name.split('.').next()?.split_once('-')?;
-    let partition = PartitionId { topic: TopicId(Uuid::try_parse(topic).ok()?), index: index.parse().ok()? };
-    Some(LogName { partition, number: number_in(name)? })
-}
-
-fn segment_named(log: LogName, file: &str) -> Option<SegmentName> {
-    let base = Offset(file.strip_suffix(".log")?.split('.').next()?.parse().ok()?);
-    Some(SegmentName { log, base, generation: number_in(file)? })
 }
