@@ -5,6 +5,7 @@ mod exposure;
 mod inspect;
 mod logging;
 mod options;
+mod repair;
 mod serve;
 mod signals;
 
@@ -30,6 +31,8 @@ enum Command {
     Dev(dev::Dev),
     /// List, print and check what a data directory holds, without changing it
     Inspect(inspect::Inspect),
+    /// Salvage what is left in a damaged data directory, when no other node can help
+    Repair(repair::Repair),
 }
 
 fn main() -> ExitCode {
@@ -44,6 +47,7 @@ fn main() -> ExitCode {
         Command::Serve(serve) => serve.run(),
         Command::Dev(dev) => dev.run(),
         Command::Inspect(inspect) => inspect.run(),
+        Command::Repair(repair) => repair.run(),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

@@ -7,7 +7,7 @@ mod text;
 mod visit;
 
 use std::io::{self, ErrorKind};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::value_parser;
@@ -50,6 +50,11 @@ pub struct Inspect {
     #[arg(long, help_heading = "Records", value_name = "OFFSET", value_parser = value_parser!(i64).range(0..))]
     #[arg(allow_negative_numbers = true)]
     to: Option<i64>,
+}
+
+/// If it is not, the error names one nearby that is.
+pub fn check_is_data_dir(dir: &Path) -> Result<()> {
+    ReadOnly::new(dir).map(drop)
 }
 
 impl Inspect {

@@ -9,7 +9,7 @@ use sortie_cluster::StoredMetadata;
 use sortie_host::Host;
 use sortie_protocol::TopicId;
 use sortie_storage::LastStop;
-use sortie_storage::inspect::StoredLog;
+use sortie_storage::inspect::{StoredLog, incidents};
 
 use super::disk::ReadOnly;
 
@@ -67,6 +67,8 @@ impl Survey {
         for logs in [logs, StoredLog::unexplained(disk)] {
             logs.map_or_else(|error| errors.push(error), |logs| found.extend(logs));
         }
+        let waiting = |dir| format!("{dir} holds logs that have been neither refilled nor repaired, and are not shown");
+        incidents(disk).map_or_else(|error| errors.push(error), |dirs| warnings.extend(dirs.into_iter().map(waiting)));
         if let Some(error) = errors.iter().find(|error| is_ours(error)) {
             bail!("{error}");
         }

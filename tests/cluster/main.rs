@@ -12,5 +12,6 @@ mod inspect;
 mod lifecycle;
 mod overload;
 mod refusals;
+mod repair;
 mod timestamps;
 mod tools;

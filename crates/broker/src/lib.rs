@@ -6,6 +6,7 @@ mod api;
 mod connection;
 mod memory;
 mod node;
+mod repair;
 
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use sortie_host::Host;
 use sortie_replica::Replicas;
 
 pub use crate::node::{Node, StartError};
+pub use crate::repair::Repair;
 
 /// What handlers work with, once the node has joined its cluster.
 pub(crate) struct Broker {

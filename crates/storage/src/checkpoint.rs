@@ -144,7 +144,7 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
     };
 
     let mut bytes = Vec::new();
-    manifest::put(
+    manifest::put_head(
         &mut bytes,
         &Head { stop, closed: closing.is_some(), ring: journal.ring, cursor, synced_to, next_number },
     );

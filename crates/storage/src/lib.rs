@@ -17,6 +17,7 @@ mod memory;
 mod quarantine;
 mod recovery;
 mod repair;
+pub mod salvage;
 mod segment;
 mod sweep;
 

@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
-use sortie_host::{Disk, Format};
+use sortie_host::{Disk, Format, checksum};
 use sortie_protocol::BrokerEpoch;
 
 use crate::journal::Ring;
@@ -11,6 +11,12 @@ use crate::layout::MANIFEST;
 use crate::log::Contents;
 
 const FORMAT: Format = Format { magic: b"SORTIEMF", version: 1 };
+/// The head and each snapshot follow their size, their checksum and a checksum of those, so that a salvage can use
+/// whichever are intact.
+const PART_HEADER: usize = 12;
+/// The first byte of a part.
+const HEAD: u8 = 0;
+const SNAPSHOT: u8 = 1;
 
 /// How a process ended, from best to worst.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -51,8 +57,50 @@ pub(crate) struct Snapshot<'a> {
 
 /// Appends one [`Snapshot`], without copying its parts together first.
 pub(crate) fn put_snapshot(out: &mut Vec<u8>, contents: &Contents, carried: &[sortie_host::Slice]) {
-    put(out, &(contents, carried.iter().map(|slice| slice.len()).sum::<usize>()));
-    carried.iter().for_each(|slice| out.extend_from_slice(slice));
+    put_part(out, |out| {
+        put(out, &(SNAPSHOT, contents, carried.iter().map(|slice| slice.len()).sum::<usize>()));
+        carried.iter().for_each(|slice| out.extend_from_slice(slice));
+    });
+}
+
+pub(crate) fn put_head(out: &mut Vec<u8>, head: &Head) {
+    put_part(out, |out| put(out, &(HEAD, head)));
+}
+
+fn put_part(out: &mut Vec<u8>, write: impl FnOnce(&mut Vec<u8>)) {
+    let at = out.len();
+    out.extend([0; PART_HEADER]);
+    write(out);
+    let (header, part) = out[at..].split_at_mut(PART_HEADER);
+    let mut fields = [part.len() as u32, checksum(part), 0].map(u32::to_le_bytes);
+    fields[2] = checksum(fields[..2].as_flattened()).to_le_bytes();
+    header.copy_from_slice(fields.as_flattened());
+}
+
+/// The next part of a manifest that is intact as a whole.
+pub(crate) fn take_part<'a, T: Deserialize<'a>>(bytes: &mut &'a [u8]) -> io::Result<T> {
+    *bytes = bytes.get(PART_HEADER + 1..).unwrap_or_default();
+    take(bytes)
+}
+
+/// Whatever can be trusted in a damaged file.
+pub(crate) fn intact_parts(mut bytes: &[u8]) -> (Option<Head>, Vec<Snapshot<'_>>) {
+    let (mut head, mut snapshots) = (None, Vec::new());
+    while let Some((header, rest)) = bytes.split_first_chunk::<PART_HEADER>() {
+        let [size, sum, own_sum] = std::array::from_fn(|n| u32::from_le_bytes(header.as_chunks().0[n]));
+        let Some((part, rest)) = rest.split_at_checked(size as usize).filter(|_| own_sum == checksum(&header[..8]))
+        else {
+            bytes = &bytes[1..];
+            continue;
+        };
+        match part.split_first().filter(|_| sum == checksum(part)) {
+            Some((&HEAD, mut part)) => head = head.or(take(&mut part).ok()),
+            Some((&SNAPSHOT, mut part)) => snapshots.extend(take(&mut part).ok()),
+            _ => {}
+        }
+        bytes = rest;
+    }
+    (head, snapshots)
 }
 
 pub(crate) fn put(out: &mut Vec<u8>, value: &impl Serialize) {

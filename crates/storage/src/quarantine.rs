@@ -121,6 +121,10 @@ impl Incident {
         self.held.as_ref().is_none_or(|held| held.partitions.contains(&partition))
     }
 
+    pub fn salvaged_dir(&self) -> String {
+        self.dir.replace(INCIDENT, "salvaged.")
+    }
+
     fn log_dirs(&self, disk: &dyn Disk) -> io::Result<Vec<(PartitionId, String)>> {
         let names = list_if_any(disk, &format!("{}/{LOGS}", self.dir))?.into_iter();
         Ok(names
@@ -133,15 +137,18 @@ impl Incident {
         let mut bytes = Vec::new();
         put(&mut bytes, &held);
         FORMAT.save(disk, &format!("{}/held", self.dir), &bytes)?;
-        for (_, dir) in self.log_dirs(disk)?.iter().filter(|(partition, _)| spent.contains(partition)) {
-            disk.remove(dir)?;
+        let mut dirs = self.log_dirs(disk)?;
+        dirs.retain(|(partition, _)| spent.contains(partition));
+        if !dirs.is_empty() {
+            dirs.iter().try_for_each(|(_, dir)| disk.remove(dir))?;
+            disk.sync_dir(&format!("{}/{LOGS}", self.dir))?;
         }
         if !held.partitions.is_empty() {
             return Ok(Some(Self { held: Some(held), ..self }));
         }
         // Without its list, half an incident would hold every partition again.
         disk.remove(SPENT)?;
-        disk.rename(&self.dir, &if held.keep { self.dir.replace(INCIDENT, "salvaged.") } else { SPENT.into() })?;
+        disk.rename(&self.dir, &if held.keep { self.salvaged_dir() } else { SPENT.into() })?;
         disk.sync_dir(DAMAGED)?;
         disk.remove(SPENT).map(|()| None)
     }
@@ -165,7 +172,7 @@ fn resume(disk: &dyn Disk) -> io::Result<()> {
 pub(crate) fn check_presence(disk: &dyn Disk) -> io::Result<()> {
     let names = disk.list("")?;
     let has = |name| names.iter().any(|found| found == name);
-    if has(MANIFEST) || !has("identity") {
+    if has(MANIFEST) || !(has("identity") || has("raft")) {
         return Ok(());
     }
     let was_just_moved = Incident::all(disk)?.iter().any(|incident| incident.held.is_none());

@@ -12,7 +12,7 @@ use crate::checkpoint::Checkpoints;
 use crate::journal::{Body, End, Entry, Journal, Outbox, Ring};
 use crate::layout::{JOURNAL, LOGS, MANIFEST, number_in};
 use crate::log::{Change, Contents, Log, Segment};
-use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take};
+use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take_part};
 use crate::memory::Memory;
 use crate::segment::Tail;
 use crate::{Options, Shared};
@@ -30,7 +30,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
     let manifest = manifest::load(disk)?;
     let mut snapshots = manifest.as_deref().unwrap_or_default();
     let head = match manifest {
-        Some(_) => take(&mut snapshots)?,
+        Some(_) => take_part(&mut snapshots)?,
         None => {
             create(disk)?;
             Head {
@@ -60,7 +60,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
 
     let mut logs = BTreeMap::new();
     while !snapshots.is_empty() {
-        let snapshot: Snapshot = take(&mut snapshots)?;
+        let snapshot: Snapshot = take_part(&mut snapshots)?;
         logs.insert(snapshot.contents.number, restore(&shared, snapshot)?);
     }
     if head.closed {

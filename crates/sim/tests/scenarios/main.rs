@@ -20,5 +20,6 @@ mod quorum;
 mod records;
 mod replication;
 mod retention;
+mod salvage;
 mod segment_repair;
 mod storage;

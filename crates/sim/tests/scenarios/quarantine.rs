@@ -1,6 +1,7 @@
 //! A node whose manifest or journal is damaged moves its logs aside and refills. None comes back empty by itself.
 
 use sortie_protocol::messages::DeleteTopicsRequest;
+use sortie_protocol::messages::delete_topics_request::DeleteTopicState;
 use sortie_sim::{DiskFault, Rng};
 
 use crate::harness::{Cluster, Log, Node, REPLICATION, Setup, eventually, run, seconds, topic_name};
@@ -92,8 +93,9 @@ fn d5_a_partition_with_one_replica_waits_in_damaged_while_the_others_refill() {
         node.leads(&later).await;
         assert_eq!(names(node, "damaged"), ["storage.1", "storage.2"]);
 
-        let delete = DeleteTopicsRequest::default().with_topic_names(vec![topic_name("own")]).with_timeout_ms(5000);
-        cluster.client.call(&delete).await.unwrap();
+        let topic = DeleteTopicState::default().with_name(Some(topic_name("own")));
+        let delete = DeleteTopicsRequest::default().with_topics(vec![topic]).with_timeout_ms(5000);
+        assert_eq!(cluster.client.call(&delete).await.unwrap().responses[0].error_code, 0);
         until_damaged_holds(node, &[]).await;
         cluster.verify().await;
     });

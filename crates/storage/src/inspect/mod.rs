@@ -4,13 +4,16 @@ mod segment;
 mod window;
 
 use std::io;
+use std::sync::Arc;
 
 use sortie_host::{Disk, Host};
 use sortie_protocol::{LeaderEpoch, Offset, PartitionId};
 
 pub use self::segment::{Found, StoredSegment};
 use crate::layout::{LOGS, MANIFEST, UNEXPLAINED, list_if_any, log_named, segment_named};
+use crate::log::Contents;
 use crate::manifest::damaged;
+use crate::quarantine::Incident;
 use crate::{LastStop, Log, Options, Storage, recovery};
 
 /// One replica, as the next start would have it.
@@ -20,7 +23,7 @@ pub struct StoredLog {
     /// `None` if only its files are known.
     pub bounds: Option<Bounds>,
     pub segments: Vec<StoredSegment>,
-    log: Option<std::sync::Arc<Log>>,
+    pub(crate) contents: Option<Arc<Contents>>,
 }
 
 #[derive(Clone, Copy)]
@@ -29,6 +32,11 @@ pub struct Bounds {
     pub end: Offset,
     /// It may lag.
     pub high_watermark: Offset,
+}
+
+/// The directories in `damaged/` that some partition still depends on.
+pub fn incidents(disk: &dyn Disk) -> io::Result<Vec<String>> {
+    Ok(Incident::all(disk)?.into_iter().map(|incident| incident.dir).collect())
 }
 
 impl StoredLog {
@@ -43,7 +51,7 @@ impl StoredLog {
         Ok((storage.last_stop(), storage.logs().into_iter().map(Self::of).collect()))
     }
 
-    fn of(log: std::sync::Arc<Log>) -> Self {
+    pub(crate) fn of(log: Arc<Log>) -> Self {
         let guard = log.lock();
         let contents = &guard.state.contents;
         let segments = contents.segments.iter().map(|segment| {
@@ -54,7 +62,7 @@ impl StoredLog {
             dir: contents.name().dir(),
             bounds: Some(Bounds { start: guard.start(), end: guard.end(), high_watermark: guard.high_watermark() }),
             segments: segments.collect(),
-            log: Some(log.clone()),
+            contents: Some(Arc::new(contents.clone())),
         }
     }
 
@@ -68,7 +76,11 @@ impl StoredLog {
         Self::under(disk, UNEXPLAINED)
     }
 
-    fn under(disk: &dyn Disk, parent: &str) -> io::Result<Vec<Self>> {
+    pub(crate) fn without_files(partition: PartitionId) -> Self {
+        Self { partition, dir: String::new(), bounds: None, segments: Vec::new(), contents: None }
+    }
+
+    pub(crate) fn under(disk: &dyn Disk, parent: &str) -> io::Result<Vec<Self>> {
         let names = list_if_any(disk, parent)?;
         let mut logs = Vec::new();
         for (log, name) in names.iter().filter_map(|name| Some((log_named(name)?, name))) {
@@ -79,14 +91,13 @@ impl StoredLog {
                     segments.push(StoredSegment::of_file(disk, name, format!("{dir}/{file}"))?);
                 }
             }
-            logs.push(Self { partition: log.partition, dir, bounds: None, segments, log: None });
+            logs.push(Self { dir, segments, ..Self::without_files(log.partition) });
         }
         Ok(logs)
     }
 
     /// A batch's checksum leaves out its leader epoch, but the manifest has a record of it.
     fn epoch_at(&self, offset: Offset) -> Option<LeaderEpoch> {
-        let log = self.log.as_ref()?.lock();
-        if offset >= log.start() { log.epoch_at(offset) } else { None }
+        self.contents.as_ref().filter(|contents| (contents.start..contents.end).contains(&offset))?.epochs.at(offset)
     }
 }

@@ -24,7 +24,7 @@ pub struct StoredSegment {
     /// The bytes from here on are read from the journal or the manifest.
     pub in_file: u64,
     pub(super) unwritten: Slices,
-    name: SegmentName,
+    pub(crate) name: SegmentName,
     /// The slots before this one should be in the index file.
     indexed: u64,
     digest: Option<u32>,
@@ -38,7 +38,7 @@ pub enum Found<'a> {
 }
 
 impl StoredSegment {
-    pub(super) fn recovered(name: SegmentName, segment: &Segment, tail: Option<&Tail>) -> Self {
+    pub(crate) fn recovered(name: SegmentName, segment: &Segment, tail: Option<&Tail>) -> Self {
         let whole = Tail::new(segment.generation, segment.size);
         let tail = tail.unwrap_or(&whole);
         Self {
@@ -58,6 +58,12 @@ impl StoredSegment {
         let size = disk.open(&path)?.size()?;
         let (unwritten, indexed) = (Slices::new(), index::slots(size));
         Ok(Self { path, base: name.base, end: None, size, in_file: size, unwritten, name, indexed, digest: None })
+    }
+
+    /// Only the bytes from the journal or the manifest, which may start in the middle of a batch.
+    pub(crate) fn without_file(&self) -> Self {
+        let (path, unwritten) = (self.path.clone(), self.unwritten.clone());
+        Self { path, size: self.size - self.in_file, in_file: 0, unwritten, indexed: 0, digest: None, ..*self }
     }
 
     pub fn index_path(&self) -> String {
@@ -118,6 +124,12 @@ impl StoredLog {
         while position < size {
             let step = match window.header(position)? {
                 Ok(header) => {
+                    // No checksum covers an offset. One that leaves a gap and runs into the next batch has moved.
+                    let has_moved = header.base_offset > next
+                        && window.header(position + header.size as u64)?.is_ok_and(|following| {
+                            let earliest = next + (header.end_offset() - header.base_offset);
+                            (earliest..header.end_offset()).contains(&following.base_offset)
+                        });
                     let (at, bytes) = (position, window.read(position..position + header.size as u64)?);
                     position += header.size as u64;
                     suspect = (!batch::crc_matches(bytes)).then_some(at);
@@ -125,6 +137,8 @@ impl StoredLog {
                     let is_in_epoch = self.epoch_at(header.base_offset).is_none_or(|it| it == header.leader_epoch);
                     let fault = if suspect.is_some() {
                         Some("does not match its checksum")
+                    } else if has_moved {
+                        Some("overlaps the one after it")
                     } else if !fits {
                         Some("does not follow the one before it, or ends after its segment")
                     } else {
@@ -141,12 +155,14 @@ impl StoredLog {
                     digest.add(None);
                     let known = suspect.take();
                     let at = known.unwrap_or(position);
-                    let resumed = segment.places(disk, at / index::INTERVAL).find(|place| place.position > at);
+                    let slot = segment.places(disk, at / index::INTERVAL).find(|place| place.position > at);
+                    let slot = slot.map(|place| place.position);
+                    let resumed = window.find_batch(at + 1..slot.unwrap_or(size))?.or(slot);
                     // A file is written in whole blocks, so without the journal it may end in the middle of a batch.
                     if fault == Fault::CutShort && resumed.is_none() && (is_short || segment.end.is_none()) {
                         break;
                     }
-                    position = resumed.map_or(size, |place| place.position);
+                    position = resumed.unwrap_or(size);
                     let what = if known.is_some() { "the batch's length is wrong" } else { "no batch starts here" };
                     visit(Found::Damage(at, format!("{what}; nothing can be read up to byte {position}")))
                 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use sortie_host::File;
-use sortie_protocol::batch::{HEADER_LEN, Header};
+use sortie_protocol::batch::{self, HEADER_LEN, Header};
 
 use super::StoredSegment;
 
@@ -56,6 +56,23 @@ impl<'a> Window<'a> {
             self.fill(range.start..range.end.max(self.size.min(range.start + WINDOW)))?;
         }
         Ok(&self.bytes[(range.start - self.position) as usize..(range.end - self.position) as usize])
+    }
+
+    /// The first position at which an intact batch starts. A record may hold a batch too, so it must also be followed by
+    /// its successor or the end.
+    pub fn find_batch(&mut self, positions: Range<u64>) -> io::Result<Option<u64>> {
+        for position in positions.start..positions.end.min(self.size) {
+            let Ok(header) = self.header(position)? else { continue };
+            let end = position + header.size as u64;
+            let is_followed = match self.header(end)? {
+                Ok(following) => following.base_offset >= header.end_offset(),
+                Err(fault) => fault == Fault::CutShort,
+            };
+            if is_followed && header.base_offset >= self.segment.base && batch::crc_matches(self.read(position..end)?) {
+                return Ok(Some(position));
+            }
+        }
+        Ok(None)
     }
 
     fn fill(&mut self, range: Range<u64>) -> io::Result<()> {

@@ -14,7 +14,7 @@ use tokio::sync::Notify;
 
 pub use self::outbox::Stored;
 pub(crate) use self::outbox::{Body, Entry, Outbox};
-pub(crate) use self::ring::{End, Ring};
+pub(crate) use self::ring::{End, Ring, intact_rounds};
 use crate::log::Log;
 use crate::{Shared, flush};
 

@@ -61,8 +61,8 @@ enum What {
 pub(crate) struct Entry {
     pub log: u64,
     /// How many changes the log had before this entry. Each batch is one.
-    first_change: u64,
-    high_watermark: Offset,
+    pub first_change: u64,
+    pub high_watermark: Offset,
     pub body: Body,
 }
 

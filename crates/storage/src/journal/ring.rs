@@ -1,5 +1,6 @@
 //! The journal's file: a ring of rounds, overwritten in place so that a sync has no metadata to write.
 
+use std::collections::BTreeMap;
 use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
@@ -42,6 +43,35 @@ pub(crate) enum End {
 /// The room that a round with these entries takes.
 pub(crate) fn round_size(entries: &Output) -> u64 {
     (HEADER + entries.len()).next_multiple_of(BLOCK) as u64
+}
+
+/// Hands the entries of every intact round in the file to `visit`, oldest first, whichever process wrote them and
+/// whatever lies between them. Without the manifest's `ring`, the salt is the one that most of them have.
+pub(crate) fn intact_rounds(file: &dyn File, ring: Option<Ring>, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+    let size = file.size()?;
+    let capacity = ring.map_or(size, |ring| ring.capacity);
+    let (mut by_salt, mut position, mut round) = (BTreeMap::<u64, Vec<_>>::new(), 0, Vec::new());
+    while position + BLOCK as u64 <= size.min(capacity) {
+        let mut block = [0; HEADER];
+        file.read_at(position, &mut block)?;
+        let salt = ring.map_or(u64::from_le_bytes(block.as_chunks().0[0]), |ring| ring.salt);
+        let guess = Ring { salt, life: 0, capacity };
+        match guess.header(&block) {
+            Some(header) if guess.read_entries(file, position, &header, &mut round)? => {
+                by_salt.entry(salt).or_default().push((guess, position, header));
+                position += round.len() as u64;
+            }
+            _ => position += BLOCK as u64,
+        }
+    }
+    let mut rounds = by_salt.into_values().max_by_key(Vec::len).unwrap_or_default();
+    rounds.sort_by_key(|(_, _, header)| (header.life, header.cursor));
+    for (ring, position, header) in rounds {
+        if ring.read_entries(file, position, &header, &mut round)? {
+            visit(&round[HEADER..][..header.size as usize]);
+        }
+    }
+    Ok(())
 }
 
 impl Ring {
@@ -117,16 +147,21 @@ impl Ring {
     }
 
     fn read_round(&self, file: &dyn File, cursor: u64, round: &mut Vec<u8>) -> io::Result<Option<Header>> {
-        round.resize(BLOCK, 0);
-        let whole = self.read(file, cursor, round)?;
-        let expected = |header: &Header| {
-            whole && header.life == self.life && header.cursor == cursor && header.size < self.capacity
-        };
-        let Some(header) = self.header(round).filter(expected) else { return Ok(None) };
+        let mut block = [0; HEADER];
+        let whole = self.read(file, cursor, &mut block)?;
+        let expected = |header: &Header| whole && header.life == self.life && header.cursor == cursor;
+        let Some(header) = self.header(&block).filter(expected) else { return Ok(None) };
+        Ok(self.read_entries(file, cursor, &header, round)?.then_some(header))
+    }
+
+    /// Reads the whole round that has this header, and says whether it is intact.
+    fn read_entries(&self, file: &dyn File, cursor: u64, header: &Header, round: &mut Vec<u8>) -> io::Result<bool> {
+        if header.size >= self.capacity {
+            return Ok(false);
+        }
         round.resize((HEADER + header.size as usize).next_multiple_of(BLOCK), 0);
-        let whole = self.read(file, cursor + BLOCK as u64, &mut round[BLOCK..])?;
-        Ok((whole && u64::from(checksum(&round[HEADER..][..header.size as usize])) == header.checksum)
-            .then_some(header))
+        Ok(self.read(file, cursor, round)?
+            && u64::from(checksum(&round[HEADER..][..header.size as usize])) == header.checksum)
     }
 
     /// False if the file ends first.

@@ -47,9 +47,14 @@ impl Output {
     }
 
     /// It must be finished, and cover the same offsets as some of the log's segments.
-    pub fn install(mut self, log: &mut LogGuard) {
+    pub fn install(self, log: &mut LogGuard) {
+        log.record(Change::Replace(self.keep()));
+    }
+
+    /// It must be finished. From now on its files are the caller's.
+    pub fn keep(mut self) -> Segment {
         self.log = None;
-        log.record(Change::Replace(self.segment));
+        self.segment
     }
 
     fn write(&mut self, disk: &dyn Disk, flush: Flush) -> io::Result<()> {

@@ -38,7 +38,7 @@ struct Process {
 }
 
 /// Paths, parents first, with the contents of those that are files.
-#[derive(Default)]
+#[derive(Default, PartialEq)]
 pub struct Backup(Vec<(String, Option<Vec<u8>>)>);
 
 /// A partition as one node's metadata has it.
