@@ -23,8 +23,15 @@ pub(crate) struct Identity {
     pub(crate) incident: Option<Incident>,
     /// It has been started with `--peers`, so other nodes may have its metadata.
     pub(crate) had_peers: bool,
-    /// The leader epoch that the last salvage gave every partition.
-    pub(crate) salvaged_epoch: i32,
+    pub(crate) salvaged: Counts,
+}
+
+/// Where the last salvage started the counts, since the next may have only older metadata to go by.
+#[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Counts {
+    pub(crate) leader_epoch: i32,
+    pub(crate) producer_id: i64,
+    pub(crate) version: u64,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -8,7 +8,7 @@ use sortie_host::{Disk, Host, Queue};
 use sortie_metadata::{Broker, BrokerIds, BrokerState, DiskId, Image, Partition, Record};
 use sortie_protocol::{LeaderEpoch, ProducerId};
 
-use crate::identity::Identity;
+use crate::identity::{Counts, Identity};
 use crate::raft::Remains;
 use crate::{StoredMetadata, damaged};
 
@@ -72,7 +72,7 @@ impl Salvage {
         if rewrites {
             lines.extend(describe(&remains, is_raft_intact && lines.is_empty(), self.new_quorum));
             identity.incident = None;
-            identity.salvaged_epoch = self.leap(&mut remains, &identity, me);
+            identity.salvaged = self.leap(&mut remains, &identity, me);
         } else {
             lines.push("metadata: the identity is rebuilt from the metadata log; lost nothing".into());
         }
@@ -88,13 +88,13 @@ impl Salvage {
         Ok(lines)
     }
 
-    /// Leaves every node fenced and every partition to a comparison of its logs (R12). Returns their leader epoch.
-    fn leap(self, remains: &mut Remains, identity: &Identity, me: Broker) -> i32 {
+    /// Leaves every node fenced and every partition to a comparison of its logs (R12).
+    fn leap(self, remains: &mut Remains, identity: &Identity, me: Broker) -> Counts {
         let (old, image) = (remains.image.clone(), &mut remains.image);
         image.apply(&Record::Register(Broker { disk: identity.disk, ..me }));
         old.brokers().for_each(|broker| image.apply(&Record::SetBrokerState(broker.id, BrokerState::Fenced)));
-        let epochs = old.partitions().map(|(_, partition)| partition.leader_epoch.0);
-        let epoch = epochs.fold(identity.salvaged_epoch, i32::max).saturating_add(EPOCH_LEAP);
+        let (known, earlier) = (counts_in(&old), identity.salvaged);
+        let epoch = known.leader_epoch.max(earlier.leader_epoch).saturating_add(EPOCH_LEAP);
         for (id, partition) in old.partitions() {
             let partition = Partition {
                 replicas: partition.replicas.clone(),
@@ -108,10 +108,12 @@ impl Salvage {
             };
             image.apply(&Record::SetPartition(id, partition));
         }
-        let by_the_clock = ProducerId(self.now_ms.saturating_mul(PRODUCER_IDS_PER_MS));
-        image.apply(&Record::IssueProducerIds((old.next_producer_id() + PRODUCER_ID_LEAP).max(by_the_clock)));
-        image.skip_to(remains.version.saturating_add(VERSION_LEAP).max(self.now_ms.max(0) as u64));
-        epoch
+        let producer_id = known.producer_id.max(earlier.producer_id).saturating_add(PRODUCER_ID_LEAP);
+        let producer_id = producer_id.max(self.now_ms.saturating_mul(PRODUCER_IDS_PER_MS));
+        image.apply(&Record::IssueProducerIds(ProducerId(producer_id)));
+        let version = remains.version.max(earlier.version).saturating_add(VERSION_LEAP);
+        image.skip_to(version.max(self.now_ms.max(0) as u64));
+        Counts { leader_epoch: epoch, producer_id, version: image.version() }
     }
 }
 
@@ -119,7 +121,12 @@ impl Salvage {
 fn identity_from(image: &Image) -> Identity {
     let disks = Vec::from_iter(image.brokers().map(|broker| broker.disk));
     let disk = if let [only] = disks[..] { only } else { DiskId::default() };
-    Identity { disk, founding: image.founding().cloned(), ..Identity::default() }
+    Identity { disk, founding: image.founding().cloned(), salvaged: counts_in(image), ..Identity::default() }
+}
+
+fn counts_in(image: &Image) -> Counts {
+    let leader_epoch = image.partitions().map(|(_, partition)| partition.leader_epoch.0).max().unwrap_or(0);
+    Counts { leader_epoch, producer_id: image.next_producer_id().0, version: image.version() }
 }
 
 fn describe(remains: &Remains, is_whole: bool, new_quorum: bool) -> Vec<String> {

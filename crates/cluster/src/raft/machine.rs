@@ -40,10 +40,22 @@ pub(super) fn load(disk: &dyn Disk) -> io::Result<Snapshot> {
 }
 
 pub(super) fn save(disk: &dyn Disk, snapshot: &Snapshot) -> io::Result<()> {
-    FORMAT.save(disk, PATH, &postcard::to_stdvec(snapshot).map_err(io::Error::other)?)
+    let bytes = postcard::to_stdvec(snapshot).map_err(io::Error::other)?;
+    FORMAT.save(disk, PATH, &bytes)?;
+    // No other node has this metadata, and without it no topic has a name.
+    if snapshot.image.brokers().count() == 1 { FORMAT.save(disk, &format!("{PATH}.copy"), &bytes) } else { Ok(()) }
 }
 
-pub(super) fn load_from(disk: &dyn Disk, path: &str) -> io::Result<Snapshot> {
+/// The newer of the snapshot in `dir` and its copy, as far as they are intact.
+pub(super) fn load_intact(disk: &dyn Disk, dir: &str) -> io::Result<Snapshot> {
+    let intact = |name| match load_from(disk, &format!("{dir}/{name}")) {
+        Err(error) if error.kind() == ErrorKind::InvalidData => Ok(Snapshot::default()),
+        snapshot => snapshot,
+    };
+    Ok(std::cmp::max_by_key(intact("snapshot.copy")?, intact("snapshot")?, |snapshot| snapshot.image.version()))
+}
+
+fn load_from(disk: &dyn Disk, path: &str) -> io::Result<Snapshot> {
     let Some(bytes) = FORMAT.load(disk, path)? else { return Ok(Snapshot::default()) };
     postcard::from_bytes(&bytes)
         .map_err(|_| io::Error::new(ErrorKind::InvalidData, format!("{path} cannot be decoded")))

@@ -1,6 +1,6 @@
 //! What can still be read of damaged metadata logs, and a new log made of it.
 
-use std::io::{self, ErrorKind};
+use std::io;
 use std::sync::Arc;
 
 use sortie_host::Disk;
@@ -40,10 +40,7 @@ impl Remains {
     }
 
     fn read(disk: &dyn Disk, dir: &str, founding: Option<&Founding>) -> io::Result<Self> {
-        let snapshot = match machine::load_from(disk, &format!("{dir}/snapshot")) {
-            Err(error) if error.kind() == ErrorKind::InvalidData => Snapshot::default(),
-            snapshot => snapshot?,
-        };
+        let snapshot = machine::load_intact(disk, dir)?;
         let log = State::after(log_file::read_intact(disk, &format!("{dir}/log"))?);
         let positions = || snapshot.applied.iter().chain(&log.purged).chain(log.entries.values().map(|(at, _)| at));
         let mut found = Self {

@@ -8,6 +8,7 @@ fn a_leader_epoch_never_outlives_its_process_even_with_one_replica() {
         let clean = LastStop::Clean(cluster.epoch(1));
         for (epoch, stop) in (1..).zip([clean, LastStop::Crash, LastStop::CrashWithTornRound, LastStop::DataLost]) {
             cluster.restart(1, stop);
+            cluster.compare(&[(0, 5)]);
             assert_eq!((cluster.roles(p), cluster.partition(p).leader_epoch.0), ((1, vec![1], vec![]), epoch));
         }
     }

@@ -202,8 +202,8 @@ fn d5_a_crash_at_any_step_of_giving_up_the_metadata_loses_nothing() {
 
 #[test]
 fn c2_damaged_nodes_found_no_second_cluster_and_an_operator_can_start_a_new_quorum() {
-    for damaged in [2, 3] {
-        run(Setup::nodes(3).seeds(2), async |cluster| {
+    for (damaged, chosen) in [(2, 2), (2, 0), (3, 2)] {
+        run(Setup::nodes(3).seeds(1), async |cluster| {
             let (shared, nodes) = cluster.trio(&[]).await;
             shared.write(3).await;
             own_log(cluster, "own", nodes[0]).await;
@@ -220,10 +220,10 @@ fn c2_damaged_nodes_found_no_second_cluster_and_an_operator_can_start_a_new_quor
             let files = nodes[0].files();
             assert!(salvage(nodes[0], false, false).await.unwrap().contains("left alone"));
             assert_eq!(nodes[0].files(), files);
-            assert!(salvage(nodes[2], true, false).await.unwrap().contains("with 2 topics"));
+            assert!(salvage(nodes[chosen], true, false).await.unwrap().contains("with 2 topics"));
             cluster.settle().await;
             assert!(cluster_id(cluster).await == id && producer_id(cluster).await > producer);
-            nodes[2].kill();
+            nodes[chosen].kill();
             cluster.create(topic("later", 1, &[])).await;
             cluster.verify().await;
         });
@@ -269,7 +269,8 @@ fn d5_a_lone_node_refuses_to_start_until_its_metadata_is_salvaged() {
             assert_eq!(metadata(), files);
             assert!(salvage(node, false, false).await.unwrap().starts_with(&report), "{report}");
             cluster.settle().await;
-            assert!(node.leads(&own).await.leader_epoch > epoch && producer_id(cluster).await > producer);
+            assert!(node.leads(&own).await.leader_epoch > epoch, "{kind}");
+            assert!(producer_id(cluster).await > producer, "{kind}");
         }
         assert_eq!(cluster_id(cluster).await, id);
         cluster.verify().await;
