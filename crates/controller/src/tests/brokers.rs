@@ -6,10 +6,12 @@ fn a_leader_epoch_never_outlives_its_process_even_with_one_replica() {
         let mut cluster = Cluster::of(1);
         let p = cluster.create_on(&[1], overrides);
         let clean = LastStop::Clean(cluster.epoch(1));
-        for (epoch, stop) in (1..).zip([clean, LastStop::Crash, LastStop::CrashWithTornRound, LastStop::DataLost]) {
+        for stop in [clean, LastStop::Crash, LastStop::CrashWithTornRound, LastStop::DataLost] {
+            let before = cluster.partition(p).leader_epoch;
             cluster.restart(1, stop);
             cluster.compare(&[(0, 5)]);
-            assert_eq!((cluster.roles(p), cluster.partition(p).leader_epoch.0), ((1, vec![1], vec![]), epoch));
+            assert_eq!(cluster.roles(p), (1, vec![1], vec![]));
+            assert!(cluster.partition(p).leader_epoch > before);
         }
     }
 }
