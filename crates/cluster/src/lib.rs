@@ -39,14 +39,14 @@ use parking_lot::Mutex;
 pub use salvage::{new_quorum, salvage};
 use sortie_config::Settings;
 pub use sortie_controller::{
-    Alteration, CreatedTopic, Edit, IsrChange, IsrOutcome, NewPartitions, NewTopic, Target, check_topic_name,
+    Alteration, CreatedTopic, Edit, IsrChange, IsrOutcome, LogEnd, NewPartitions, NewTopic, Target, check_topic_name,
 };
 use sortie_controller::{QuorumStep, Verdict};
 use sortie_host::{Host, Instant, Listener, Stream, Task};
 use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
 pub use sortie_peer::Catalogue;
 use sortie_peer::{Introduction, Service};
-use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionId, ProducerId};
+use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, ProducerId};
 use tokio::sync::{Semaphore, mpsc, watch};
 
 use crate::barriers::Barriers;
@@ -64,9 +64,9 @@ const UNCLAIMED_REPLICATION_STREAMS: usize = 256;
 
 /// The node's replicas, as far as elections need to know them. Called on the controller's thread, so it must not block.
 pub trait LocalLogs: Send + Sync {
-    /// The leader epoch of the log's last batch, and its end. `None` declines to answer, since the disk may hold
-    /// records that the log lacks. Only an operator can then make this replica the leader.
-    fn end(&self, partition: PartitionId) -> Option<(Option<LeaderEpoch>, Offset)>;
+    /// `None` declines to answer, since the disk may hold records that the log lacks. Only an operator can then make
+    /// this replica the leader.
+    fn end(&self, partition: PartitionId) -> Option<LogEnd>;
     /// There is no replica on this disk.
     fn is_empty(&self) -> bool;
 }

@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
-use sortie_controller::LogEnd;
 use sortie_host::{Listener, Stream, Task};
 use sortie_metadata::DiskId;
 use sortie_peer::{Channel, Service};
@@ -94,10 +93,7 @@ impl Node {
 
     pub(crate) fn log_ends(&self, partitions: &[PartitionId]) -> LogEnds {
         let ends = partitions.iter().map(|&partition| self.logs.end(partition));
-        LogEnds {
-            process: self.process,
-            ends: ends.map(|end| end.map(|(last_epoch, offset)| LogEnd { last_epoch, offset })).collect(),
-        }
+        LogEnds { process: self.process, ends: ends.collect() }
     }
 
     fn status(&self) -> Status {

@@ -11,10 +11,12 @@ use sortie_protocol::{BrokerEpoch, BrokerId, LeaderEpoch, Offset, PartitionEpoch
 use crate::{Decision, Notice};
 
 /// The greater log has the later last epoch, or else is the longer. An empty one is the least.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LogEnd {
     pub last_epoch: Option<LeaderEpoch>,
     pub offset: Offset,
+    /// Breaks a tie, so that deleted records stay deleted (K1).
+    pub start: Offset,
 }
 
 /// The logs that must be compared before a partition can have a leader.
@@ -110,7 +112,8 @@ impl Decision<'_> {
         let claimant = comparison.claimant(&self.image).filter(|_| comparison.kind != Kind::Crashed);
         // The last of equals wins, so going backwards favours the preferred replica.
         let candidates = comparison.candidates.iter().map(|&(id, _)| id).zip(ends).rev();
-        let best = candidates.max_by_key(|&(id, end)| (*end, Some(id) == claimant));
+        let best = candidates
+            .max_by_key(|&(id, end)| end.map(|end| (end.last_epoch, end.offset, Some(id) == claimant, end.start)));
         let (Some((leader, end)), Some(topic)) = (best, self.image.topic(id.topic)) else { return };
         let answers = ends.iter().flatten().count();
         let is_eligible = answers >= 2 && (comparison.kind == Kind::Crashed || Some(leader) == claimant);

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sortie_cluster::LocalLogs;
+use sortie_cluster::{LocalLogs, LogEnd};
 use sortie_metadata::Image;
-use sortie_protocol::{BrokerId, LeaderEpoch, Offset, PartitionId};
+use sortie_protocol::{BrokerId, Offset, PartitionId};
 use sortie_storage::{Log, Quarantine, Storage};
 
 pub struct Logs {
@@ -52,13 +52,13 @@ impl Logs {
 }
 
 impl LocalLogs for Logs {
-    fn end(&self, partition: PartitionId) -> Option<(Option<LeaderEpoch>, Offset)> {
+    fn end(&self, partition: PartitionId) -> Option<LogEnd> {
         if self.quarantine.holds(partition) {
             return None;
         }
-        let Some(log) = self.by_partition.lock().get(&partition).cloned() else { return Some((None, Offset(0))) };
+        let Some(log) = self.by_partition.lock().get(&partition).cloned() else { return Some(LogEnd::default()) };
         let log = log.lock();
-        Some((log.last_epoch(), log.end()))
+        Some(LogEnd { last_epoch: log.last_epoch(), offset: log.end(), start: log.start() })
     }
 
     fn is_empty(&self) -> bool {

@@ -33,8 +33,8 @@ struct Logs {
 }
 
 impl LocalLogs for Logs {
-    fn end(&self, _: PartitionId) -> Option<(Option<LeaderEpoch>, Offset)> {
-        Some((None, Offset(0)))
+    fn end(&self, _: PartitionId) -> Option<LogEnd> {
+        Some(LogEnd::default())
     }
 
     fn is_empty(&self) -> bool {

@@ -163,7 +163,11 @@ impl Cluster {
 }
 
 fn log_end(log @ (epoch, offset): (i32, i64)) -> Option<LogEnd> {
-    (log != DECLINES).then(|| LogEnd { last_epoch: LeaderEpoch::from_wire(epoch), offset: Offset(offset) })
+    (log != DECLINES).then(|| LogEnd {
+        last_epoch: LeaderEpoch::from_wire(epoch),
+        offset: Offset(offset),
+        start: Offset(0),
+    })
 }
 
 fn configs(overrides: &[(&str, &str)]) -> BTreeMap<String, String> {

@@ -6,7 +6,7 @@ use sortie_protocol::messages::DeleteRecordsRequest;
 use sortie_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use sortie_protocol::{ErrorCode, Offset};
 
-use crate::harness::{Log, Node, REPLICATION, Setup, Shape, eventually, run, seconds};
+use crate::harness::{Log, Node, REPLICATION, Setup, Shape, UNSYNCED, eventually, run, seconds};
 
 const LARGE: Shape = Shape { records: 1, record_bytes: 300_000, codec: Codec::None };
 const SMALL_SEGMENTS: (&str, &str) = ("segment.bytes", "1048576");
@@ -161,5 +161,27 @@ fn r16_an_empty_follower_does_not_go_back_for_a_leader_that_missed_a_deletion() 
         b.leads(&log).await;
         cluster.sleep(seconds(2)).await;
         starts_at(b, &log, 10).await;
+    });
+}
+
+#[test]
+fn k1_of_logs_that_end_alike_one_that_has_the_deletion_is_elected() {
+    run(Setup::nodes(3), async |cluster| {
+        let (log, [a, b, c]) = cluster.trio(&[UNSYNCED]).await;
+        cluster.forget(&log);
+        log.write(10).await;
+        a.stop().await;
+        b.leads(&log).await;
+        assert_eq!(delete_records(b, &log, 6).await, Ok(6));
+        [b, c].into_iter().for_each(|node| node.kill());
+        // With no follower to tell it, the first replica would serve the deleted records.
+        cluster.hold(REPLICATION, b, &[a]);
+        cluster.hold(REPLICATION, c, &[a]);
+        [a, b, c].into_iter().for_each(Node::start);
+        c.serving().await;
+        b.serving().await;
+        cluster.sleep(seconds(1)).await;
+        let leader = b.sees(&log, |state| state.leader.is_some()).await.leader;
+        assert_ne!(leader, Some(a.id()));
     });
 }
