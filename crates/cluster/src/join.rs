@@ -225,7 +225,8 @@ fn registration(node: &Node, arrival: &Arrival) -> Registration {
     let peer = known.or_else(registered).unwrap_or_else(|| arrival.peer_address.to_string());
     let identity = node.identity.lock().clone();
     let is_nameless = identity.incident.is_some_and(|incident| incident.is_nameless);
-    let has_replicas = !node.logs.is_empty() && !(is_nameless && may_take_over(node, &image, &peer));
+    let takes_over = is_nameless && may_take_over(node, &image, &peer);
+    let has_replicas = !node.logs.is_empty() && !takes_over;
     Registration {
         disk: node.disk,
         former: identity.former,

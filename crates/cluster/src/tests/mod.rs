@@ -8,6 +8,7 @@ use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use sortie_config::Secret;
+use sortie_protocol::LeaderEpoch;
 use sortie_sim::{Machine, World};
 
 use super::*;
