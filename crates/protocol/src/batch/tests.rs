@@ -271,11 +271,32 @@ fn a_bomb_is_refused() {
         (Codec::Gzip, mebibyte(Codec::Gzip).repeat(200)),
         (Codec::Zstd, mebibyte(Codec::Zstd).repeat(10_000)),
         (Codec::Lz4, [head, &blocks.repeat(100), end].concat()),
-        (Codec::Snappy, vec![0xff, 0xff, 0xff, 0xff, 0x07, 0]),
     ];
     for (codec, body) in bombs {
         assert_eq!(refusal(&with_body(&plain, codec, &body), &RULES), Some(ErrorCode::MessageTooLarge), "{codec}");
     }
+}
+
+#[test]
+fn a_few_damaged_bytes_are_not_given_ever_more_room() {
+    use crate::compression::decompressed;
+
+    for codec in [Codec::Gzip, Codec::Snappy, Codec::Lz4, Codec::Zstd] {
+        let frame = |plain: &[u8]| {
+            let mut frame = Vec::new();
+            Compression::from(codec).append(plain, &mut frame);
+            frame
+        };
+        let small = frame(&b"to be, or not to be; ".repeat(20));
+        for (at, bit) in (0..small.len()).flat_map(|at| (0..8).map(move |bit| (at, bit))) {
+            let mut damaged = small.clone();
+            damaged[at] ^= 1 << bit;
+            assert_ne!(decompressed(codec, &damaged, 4 << 20).err(), Some(BatchError::TooLarge(4 << 20)), "{codec}");
+        }
+        assert_eq!(decompressed(codec, &frame(&vec![0; 5 << 20]), 64 << 20).unwrap().len(), 5 << 20, "{codec}");
+    }
+    let claim = [0xff, 0xff, 0xff, 0xff, 0x07, 0];
+    assert_eq!(decompressed(Codec::Snappy, &claim, 1 << 30).err(), Some(BatchError::Undecodable(Codec::Snappy)));
 }
 
 #[test]

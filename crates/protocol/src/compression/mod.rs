@@ -86,12 +86,13 @@ pub enum Plain<'a> {
 /// Never writes more than `limit` bytes. Uncompressed input is passed through, whatever its size.
 #[inline]
 pub fn decompressed(codec: Codec, input: &[u8], limit: usize) -> Result<Plain<'_>, BatchError> {
-    let decompress = match codec {
+    // With the most that the format can make of one byte.
+    let (decompress, best_ratio): (fn(&[u8], &mut [u8]) -> _, usize) = match codec {
         Codec::None => return Ok(Plain::Input(input)),
-        Codec::Gzip => gzip::decompress,
-        Codec::Snappy => snappy::decompress,
-        Codec::Lz4 => lz4::decompress,
-        Codec::Zstd => zstd::decompress,
+        Codec::Gzip => (gzip::decompress, 1032),
+        Codec::Snappy => (snappy::decompress, 22),
+        Codec::Lz4 => (lz4::decompress, 255),
+        Codec::Zstd => (zstd::decompress, 32 << 10),
     };
     // Sizes are often missing and never to be trusted, so guess, and start again with four times the room. That
     // wastes a third of the work at most, and a thread's next batch usually fits at once.
@@ -104,6 +105,8 @@ pub fn decompressed(codec: Codec, input: &[u8], limit: usize) -> Result<Plain<'_
         }
         let error = match decompress(input, &mut scratch[..room]) {
             Ok(length) => return Ok(Plain::Scratch(scratch, length)),
+            // Some damage looks like a lack of room, however much there is.
+            Err(Failure::NoRoom) if room / best_ratio >= input.len() => BatchError::Undecodable(codec),
             Err(Failure::NoRoom) if room < limit => {
                 room = limit.min(room * 4);
                 continue;
