@@ -16,6 +16,7 @@ pub(crate) fn forge(path: &str, file: &mut Vec<u8>, choices: &mut Choices) {
     match path.rsplit_once('.').map_or(path, |(_, extension)| extension) {
         "journal" => round(file, choices),
         "raft/log" => raft_frame(file, choices),
+        "mark" => mark(file, choices),
         "idx" => slot(path, file, choices),
         "log" => stored_batch(file, choices),
         _ => whole(file, choices),
@@ -28,6 +29,12 @@ fn whole(file: &mut Vec<u8>, choices: &mut Choices) {
     choices.damage(&mut payload);
     file.extend(payload);
     file.extend(checksum(file).to_le_bytes());
+}
+
+fn mark(file: &mut [u8], choices: &mut Choices) {
+    let (count, sum) = file.split_at_mut(8);
+    in_place(count, choices);
+    sum.copy_from_slice(&checksum(count).to_le_bytes());
 }
 
 fn raft_frame(file: &mut Vec<u8>, choices: &mut Choices) {

@@ -61,8 +61,16 @@ fn run(choices: &mut Choices) -> Outcome {
             _ = inspect(&site.machine);
             site.machine.kill();
         }
-        let Ok(node) = site.start().await else { return };
-        is_sound = read_group(&site).await.is_ok();
+        let mut started = site.start().await;
+        let is_at_once = started.is_ok();
+        if !is_at_once {
+            site.machine.kill();
+            site.machine.run(async |host| _ = sortie_cluster::salvage(&host, false).await).await;
+            site.machine.kill();
+            started = site.start().await;
+        }
+        let Ok(node) = started else { return };
+        is_sound = read_group(&site).await.is_ok() && is_at_once;
         for (partition, written) in &FIXTURE.partitions {
             is_sound &= exercise(&site, partition, (!is_forged).then_some(written)).await.is_ok();
         }

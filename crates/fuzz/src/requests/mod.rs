@@ -22,6 +22,8 @@ pub(crate) static TARGET: Target = Target { name: "requests", memory: 256 << 20,
 const MOST_REQUESTS: usize = 24;
 /// These wait for as long as their client asks, or for other clients. With `acks=0` a Produce is never answered.
 const MAY_WAIT: [ApiKey; 4] = [ApiKey::Produce, ApiKey::Fetch, ApiKey::JoinGroup, ApiKey::SyncGroup];
+/// That is how a Produce with `acks=0` fails, and a Fetch that is past the limits.
+const MAY_CLOSE: [ApiKey; 2] = [ApiKey::Produce, ApiKey::Fetch];
 
 struct Api {
     key: ApiKey,
@@ -72,8 +74,7 @@ fn run(choices: &mut Choices) -> Outcome {
             match open.exchange(&site, &frame).await {
                 Reply::Answered => connection = Some(open),
                 Reply::Withheld => waiting.push(open),
-                // Closing is how a producer that wants no answer learns of an error.
-                Reply::Closed if is_damaged || api.key == ApiKey::Produce => outcome = Outcome::Refused,
+                Reply::Closed if is_damaged || MAY_CLOSE.contains(&api.key) => outcome = Outcome::Refused,
                 Reply::Closed => panic!("version {version} of {:?} was valid, but closed its connection", api.key),
             }
             if choices.one_in(16) {
