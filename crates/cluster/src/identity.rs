@@ -66,7 +66,8 @@ impl Identity {
     fn read_one(disk: &dyn Disk, path: &str) -> io::Result<Self> {
         let damaged = |how| io::Error::new(ErrorKind::InvalidData, format!("{path} {how}"));
         let bytes = FORMAT.load(disk, path)?.ok_or_else(|| damaged("is missing"))?;
-        postcard::from_bytes(&bytes).map_err(|_| damaged("cannot be decoded"))
+        let is_possible = |identity: &Self| identity.founding.iter().all(Founding::is_possible);
+        postcard::from_bytes(&bytes).ok().filter(is_possible).ok_or_else(|| damaged("cannot be decoded"))
     }
 
     pub(crate) fn write(&mut self, disk: &dyn Disk) -> io::Result<()> {

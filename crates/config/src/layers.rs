@@ -56,6 +56,12 @@ impl Layers<'_> {
         settings
     }
 
+    /// Whether [`Layers::settings`] can take these as a layer.
+    pub fn could_accept(overrides: &Overrides) -> bool {
+        let mut settings = Settings::default();
+        overrides.iter().all(|(name, value)| set_live(&mut settings, name, value).is_ok())
+    }
+
     /// Whether the two upper layers may be accepted.
     pub fn check(&self) -> Result<(), ApiError> {
         let invalid = |message| ApiError::new(ErrorCode::InvalidRequest, message);

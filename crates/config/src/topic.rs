@@ -123,6 +123,12 @@ impl TopicConfig {
         config
     }
 
+    /// Whether [`TopicConfig::with_accepted`] can take these.
+    pub fn could_accept(overrides: &Overrides) -> bool {
+        static DEFAULTS: std::sync::LazyLock<TopicConfig> = std::sync::LazyLock::new(TopicConfig::default);
+        overrides.is_empty() || set_all(ROWS, &mut DEFAULTS.clone(), overrides, "topic").is_ok()
+    }
+
     /// Whether a record is synced to disk before it is acknowledged.
     pub fn syncs(&self) -> bool {
         self.flush_messages == 1

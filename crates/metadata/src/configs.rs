@@ -49,6 +49,12 @@ impl Configs {
         self.groups.keys().map(String::as_str)
     }
 
+    pub(crate) fn scopes(&self) -> impl Iterator<Item = Scope> {
+        let (nodes, groups) =
+            (self.nodes.keys().copied().map(Scope::Node), self.groups.keys().cloned().map(Scope::Group));
+        [Scope::Cluster].into_iter().chain(nodes).chain(groups)
+    }
+
     pub(crate) fn has_topic_defaults_of(&self, other: &Self) -> bool {
         self.cluster == other.cluster && self.nodes == other.nodes
     }

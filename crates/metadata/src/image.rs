@@ -22,11 +22,11 @@ const REMEMBERED_DELETED_IDS: usize = 10_000;
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Image {
     version: u64,
-    founding: Option<Arc<Founding>>,
+    pub(crate) founding: Option<Arc<Founding>>,
     cluster_version: ClusterVersion,
-    brokers: Arc<BTreeMap<BrokerId, Broker>>,
-    topics: OrdMap<TopicId, Arc<Topic>>,
-    by_name: OrdMap<Arc<str>, TopicId>,
+    pub(crate) brokers: Arc<BTreeMap<BrokerId, Broker>>,
+    pub(crate) topics: OrdMap<TopicId, Arc<Topic>>,
+    pub(crate) by_name: OrdMap<Arc<str>, TopicId>,
     /// The names that have a `.`, with `_` in its place.
     by_folded_name: OrdMap<Arc<str>, TopicId>,
     partition_count: usize,

@@ -4,6 +4,7 @@
 //! add variants at the end, and gate anything new on the cluster version.
 
 mod broker;
+mod check;
 mod configs;
 mod image;
 mod record;

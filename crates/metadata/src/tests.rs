@@ -131,3 +131,32 @@ fn endpoints_keep_brackets_out_of_the_host() {
     assert_eq!((endpoint.host.as_str(), endpoint.to_string().as_str()), ("::1", "[::1]:9092"));
     assert_eq!(Endpoint::parse("host"), None);
 }
+
+#[test]
+fn a_stored_record_that_cannot_have_been_decided_is_refused() {
+    let mut image = founded();
+    image.apply(&create(0, "orders", 2));
+    let set = |index, partition| Record::SetPartition(PartitionId { topic: id(0), index }, partition);
+    let commit = |record: &Record| {
+        let mut image = image.clone();
+        let committed = image.commit_if_possible(&Change { base: image.version(), records: vec![record.clone()] });
+        assert!(image.is_possible());
+        committed
+    };
+    assert!(commit(&set(1, partition(1))) && commit(&Record::DeleteTopic(id(0))));
+    for record in [
+        set(2, partition(1)),
+        set(1, partition(i32::MAX as usize)),
+        set(1, Partition { replicas: BrokerIds::new(), ..partition(1) }),
+        create(1, "orders", 1),
+        create(1, "empty", 0),
+        Record::SetConfigs(Scope::Cluster, [("log.retention.ms".into(), "soon".into())].into()),
+        Record::DeleteTopic(id(1)),
+        Record::SetBrokerState(BrokerId(9), BrokerState::Active),
+        Record::IssueProducerIds(ProducerId(i64::MAX)),
+    ] {
+        assert!(!commit(&record), "{record:?}");
+    }
+    image.apply(&create(1, "orders", 1));
+    assert!(!image.is_possible());
+}

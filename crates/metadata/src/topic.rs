@@ -113,6 +113,12 @@ impl Partitions {
         self.0.iter().flat_map(|chunk| chunk.iter())
     }
 
+    /// There is a chunk, none is empty, and all but the last are full.
+    pub(crate) fn are_well_chunked(&self) -> bool {
+        let Some((last, others)) = self.0.split_last() else { return false };
+        (1..=CHUNK).contains(&last.len()) && others.iter().all(|chunk| chunk.len() == CHUNK)
+    }
+
     pub(crate) fn set(&mut self, index: usize, partition: Partition) {
         Arc::make_mut(&mut self.0[index / CHUNK])[index % CHUNK] = partition;
     }

@@ -3,12 +3,12 @@
 use std::io::{self, ErrorKind};
 
 use serde::{Deserialize, Serialize};
-use sortie_host::{Disk, Format, checksum};
+use sortie_host::{BLOCK, Disk, Format, checksum};
 use sortie_protocol::BrokerEpoch;
 
 use crate::journal::Ring;
 use crate::layout::MANIFEST;
-use crate::log::Contents;
+use crate::log::{Contents, LARGEST};
 
 const FORMAT: Format = Format { magic: b"SORTIEMF", version: 1 };
 /// The head and each snapshot follow their size, their checksum and a checksum of those, so that a salvage can use
@@ -46,6 +46,17 @@ pub(crate) struct Head {
     pub synced_to: u64,
     /// Every log with a lower number is in this manifest, or was removed.
     pub next_number: u64,
+}
+
+impl Head {
+    pub fn checked(self) -> io::Result<Self> {
+        let Self { ring: Ring { life, capacity, .. }, cursor, next_number, .. } = self;
+        let is_possible = [life, capacity, cursor, next_number].iter().all(|&number| number < LARGEST)
+            && [capacity, cursor].iter().all(|bytes| bytes.is_multiple_of(BLOCK as u64))
+            && capacity > 0
+            && next_number > 0;
+        is_possible.then_some(self).ok_or_else(|| damaged(format!("{MANIFEST} starts with impossible numbers")))
+    }
 }
 
 #[derive(Deserialize)]
@@ -94,8 +105,10 @@ pub(crate) fn intact_parts(mut bytes: &[u8]) -> (Option<Head>, Vec<Snapshot<'_>>
             continue;
         };
         match part.split_first().filter(|_| sum == checksum(part)) {
-            Some((&HEAD, mut part)) => head = head.or(take(&mut part).ok()),
-            Some((&SNAPSHOT, mut part)) => snapshots.extend(take(&mut part).ok()),
+            Some((&HEAD, mut part)) => head = head.or(take(&mut part).and_then(Head::checked).ok()),
+            Some((&SNAPSHOT, mut part)) => {
+                snapshots.extend(take(&mut part).ok().filter(|it: &Snapshot| it.contents.check().is_ok()))
+            }
             _ => {}
         }
         bytes = rest;

@@ -11,7 +11,7 @@ use sortie_host::{BLOCK, Disk, Host, Queue};
 use crate::checkpoint::Checkpoints;
 use crate::journal::{Body, End, Entry, Journal, Outbox, Ring};
 use crate::layout::{JOURNAL, LOGS, MANIFEST, number_in};
-use crate::log::{Change, Contents, Log, Segment};
+use crate::log::{Change, Contents, LARGEST, Log, Segment};
 use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take_part};
 use crate::memory::Memory;
 use crate::segment::Tail;
@@ -30,7 +30,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
     let manifest = manifest::load(disk)?;
     let mut snapshots = manifest.as_deref().unwrap_or_default();
     let head = match manifest {
-        Some(_) => take_part(&mut snapshots)?,
+        Some(_) => take_part(&mut snapshots).and_then(Head::checked)?,
         None => {
             create(disk)?;
             Head {
@@ -68,6 +68,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
     } else {
         let end =
             head.ring.replay(&*file, head.cursor, head.synced_to, |round| replay(&shared, &head, &mut logs, round))?;
+        logs.values().try_for_each(|log| log.lock().state.contents.check())?;
         if end == End::Torn {
             tracing::debug!("the journal ends in a torn round");
             *shared.checkpoints.last_stop.lock() = Some(head.stop.max(LastStop::CrashWithTornRound));
@@ -110,6 +111,7 @@ fn create(disk: &dyn Disk) -> io::Result<()> {
 }
 
 fn restore(shared: &Arc<Shared>, Snapshot { contents, carried }: Snapshot) -> io::Result<Arc<Log>> {
+    contents.check()?;
     let last = contents.segments.back().copied();
     let log = Log::holding(shared, contents);
     if !carried.is_empty() {
@@ -130,10 +132,10 @@ fn replay(shared: &Arc<Shared>, head: &Head, logs: &mut BTreeMap<u64, Arc<Log>>,
                     entry.log,
                     Log::holding(shared, Contents { number: entry.log, ..Contents::new(partition) }),
                 );
-                shared.next_number.fetch_max(entry.log + 1, Relaxed);
+                shared.next_number.fetch_max(LARGEST.min(entry.log) + 1, Relaxed);
             }
             Body::Change(Change::Roll { generation } | Change::Replace(Segment { generation, .. })) => {
-                shared.next_number.fetch_max(generation + 1, Relaxed);
+                shared.next_number.fetch_max(LARGEST.min(generation) + 1, Relaxed);
             }
             _ => {}
         }

@@ -4,8 +4,7 @@ use std::sync::Arc;
 
 use sortie_host::Disk;
 
-use super::stored::Payload;
-use super::{check_snapshot, log, log_file, machine};
+use super::{check, log, log_file, machine};
 use crate::StoredMetadata;
 
 pub(crate) fn inspect(disk: &dyn Disk, found: &mut StoredMetadata) {
@@ -22,11 +21,6 @@ pub(crate) fn inspect(disk: &dyn Disk, found: &mut StoredMetadata) {
         Ok(snapshot) => snapshot,
         Err(error) => return found.errors.push(error),
     };
-    found.errors.extend(check_snapshot(state.purged.map(|position| position.index), &snapshot).err());
-    found.image = snapshot.image;
-    for (_, (_, payload)) in state.entries.range(snapshot.applied.map_or(0, |position| position.index + 1)..) {
-        if let Payload::Change(change) = payload {
-            Arc::make_mut(&mut found.image).commit(change);
-        }
-    }
+    found.image = snapshot.image.clone();
+    found.errors.extend(check::replay(&state, &snapshot, Arc::make_mut(&mut found.image)).err());
 }

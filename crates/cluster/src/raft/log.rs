@@ -48,8 +48,7 @@ struct Write {
 }
 
 impl Log {
-    pub(super) fn start(host: &Host, file: LogFile, steps: Vec<Step>) -> Self {
-        let mut state = State::after(steps);
+    pub(super) fn start(host: &Host, file: LogFile, mut state: State) -> Self {
         // It may point into a snapshot that never reached the disk.
         state.committed = state.committed.filter(|at| state.entries.get(&at.index).is_some_and(|(held, _)| held == at));
         let (writes, queue) = mpsc::unbounded_channel();
@@ -59,10 +58,6 @@ impl Log {
 
     pub(super) fn is_empty(&self) -> bool {
         self.reader.0.lock().steps().is_empty()
-    }
-
-    pub(super) fn purged_index(&self) -> Option<u64> {
-        self.reader.0.lock().purged.map(|position| position.index)
     }
 
     fn write(&mut self, new: impl IntoIterator<Item = Step>, synced: IOFlushed<Types>) -> io::Result<()> {
@@ -109,7 +104,7 @@ impl State {
             Step::Append(position, payload) => _ = self.entries.insert(position.index, (position, payload)),
             Step::Truncate(index) => _ = self.entries.split_off(&index),
             Step::Purge(position) => {
-                self.entries = self.entries.split_off(&(position.index + 1));
+                self.entries = self.entries.split_off(&position.index.saturating_add(1));
                 self.purged = Some(position);
             }
             Step::Committed(position) => self.committed = position,

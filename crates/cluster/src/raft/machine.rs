@@ -50,6 +50,7 @@ pub(super) fn save(disk: &dyn Disk, snapshot: &Snapshot) -> io::Result<()> {
 pub(super) fn load_intact(disk: &dyn Disk, dir: &str) -> io::Result<Snapshot> {
     let intact = |name| match load_from(disk, &format!("{dir}/{name}")) {
         Err(error) if error.kind() == ErrorKind::InvalidData => Ok(Snapshot::default()),
+        Ok(snapshot) if !snapshot.image.is_possible() => Ok(Snapshot::default()),
         snapshot => snapshot,
     };
     Ok(std::cmp::max_by_key(intact("snapshot.copy")?, intact("snapshot")?, |snapshot| snapshot.image.version()))

@@ -1,5 +1,6 @@
 //! The metadata log. All of openraft stays behind this module.
 
+mod check;
 mod inspect;
 mod log;
 mod log_file;
@@ -51,13 +52,6 @@ impl fmt::Display for Proposal {
 }
 
 /// The snapshot must have all that the log has dropped.
-fn check_snapshot(purged: Option<u64>, snapshot: &stored::Snapshot) -> io::Result<()> {
-    if purged > snapshot.applied.map(|position| position.index) {
-        return Err(io::Error::new(io::ErrorKind::InvalidData, "raft/snapshot is missing or out of date"));
-    }
-    Ok(())
-}
-
 /// What `raft/` holds.
 pub(crate) struct Storage {
     log: log::Log,
@@ -69,9 +63,9 @@ impl Storage {
     pub(crate) async fn open(host: &Host, is_new: bool) -> io::Result<Self> {
         let open = move |disk: &_| io::Result::Ok((log_file::LogFile::open(disk, is_new)?, machine::load(disk)?));
         let ((file, steps), snapshot) = host.blocking(Queue::Metadata, open).await?;
-        let log = log::Log::start(host, file, steps);
-        check_snapshot(log.purged_index(), &snapshot)?;
-        Ok(Self { log, machine: machine::Machine::new(host, snapshot) })
+        let state = log::State::after(steps);
+        check::replay(&state, &snapshot, &mut Image::clone(&snapshot.image))?;
+        Ok(Self { log: log::Log::start(host, file, state), machine: machine::Machine::new(host, snapshot) })
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -41,7 +41,8 @@ pub(super) struct Ballot {
     pub(super) committed: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+/// Ordered as in a log.
+#[derive(Clone, Copy, Debug, PartialEq, PartialOrd, Serialize, Deserialize)]
 pub(super) struct Position {
     pub(super) term: u64,
     pub(super) leader: DiskId,
@@ -65,6 +66,11 @@ pub(super) struct Members {
 impl Members {
     pub(super) fn only(voter: DiskId) -> Self {
         Self { voters: vec![[voter].into()], all: [voter].into() }
+    }
+
+    pub(super) fn are_possible(&self) -> bool {
+        self.voters.iter().all(|voters| !voters.is_empty() && voters.is_subset(&self.all))
+            && self.voters.is_empty() == self.all.is_empty()
     }
 }
 

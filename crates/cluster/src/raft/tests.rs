@@ -73,3 +73,28 @@ fn d5_damage_before_the_last_frame_is_not_taken_for_a_torn_tail() {
         }
     });
 }
+
+#[test]
+fn d5_a_log_with_good_checksums_and_impossible_entries_is_damage() {
+    use sortie_metadata::{BrokerState, Change, DiskId, Record};
+
+    use super::stored::{Payload, Position};
+
+    let entry = |term, index, payload| Step::Append(Position { term, leader: DiskId(1), index }, payload);
+    let stranger = Record::SetBrokerState(sortie_protocol::BrokerId(9), BrokerState::Active);
+    let change = Payload::Change(Change { base: 0, records: vec![stranger] }.into());
+    let cases = [
+        (entry(2, 1, Payload::Blank), None),
+        (entry(2, 2, Payload::Blank), Some(ErrorKind::InvalidData)),
+        (entry(1, 1, Payload::Blank), Some(ErrorKind::InvalidData)),
+        (entry(u64::MAX, 1, Payload::Blank), Some(ErrorKind::InvalidData)),
+        (entry(2, 1, change), Some(ErrorKind::InvalidData)),
+    ];
+    for (second, expected) in cases {
+        sortie_sim::run(0, async |world| {
+            let machine = world.machine("n");
+            LogFile::open(&*machine.disk(), true).unwrap().0.append(&[entry(2, 0, Payload::Blank), second]).unwrap();
+            assert_eq!(Storage::open(&machine.host(), false).await.err().map(|error| error.kind()), expected);
+        });
+    }
+}

@@ -9,7 +9,7 @@ use sortie_host::Output;
 use sortie_protocol::Offset;
 use sortie_protocol::batch::{HEADER_LEN, Header};
 
-use crate::log::{Change, Contents, LogGuard, State};
+use crate::log::{Change, Contents, LogGuard, State, is_possible};
 use crate::manifest::{damaged, put, take};
 use crate::segment::Tail;
 
@@ -198,11 +198,14 @@ impl LogGuard<'_> {
         };
         let before = self.state.contents.changes;
         match entry.body {
-            Body::Change(ref change) if known == 0 => self.apply(change),
+            Body::Change(ref change) if known == 0 => {
+                self.state.contents.check_change(change)?;
+                self.apply(change);
+            }
             Body::Change(_) => {}
             Body::Batches { position, bypassed, headers, .. } => {
                 let (headers, inline) = attached.split_at(headers * HEADER_LEN);
-                self.replay_batches(position, headers, position + bypassed, inline, known)?;
+                self.replay_batches(position, headers, position.saturating_add(bypassed), inline, known)?;
             }
         }
         if self.state.contents.changes > before {
@@ -219,21 +222,22 @@ impl LogGuard<'_> {
         inline: &[u8],
         mut known: u64,
     ) -> io::Result<()> {
-        let mut added = false;
-        while position < inline_from + inline.len() as u64 {
+        let (end, mut added) = (inline_from.saturating_add(inline.len() as u64), false);
+        while position < end {
             let bytes = match position.checked_sub(inline_from) {
                 Some(at) => &inline[at as usize..],
                 None => headers.split_off(..HEADER_LEN).unwrap_or_default(),
             };
             let header =
                 Header::parse(bytes).map_err(|error| damaged(format!("the journal holds a bad batch: {error}")))?;
-            if known > 0 {
+            if header.size as u64 > end - position {
+                return Err(damaged("a batch in the journal is cut short"));
+            } else if known > 0 {
                 known -= 1;
-            } else if self.state.contents.segments.back().is_some_and(|last| last.size == position) {
+            } else {
+                self.state.contents.check_batch(&header, position)?;
                 self.add_header(&header);
                 added = true;
-            } else {
-                return Err(damaged(format!("the journal does not fit the segments of {}", self.log.partition())));
             }
             position += header.size as u64;
         }
@@ -252,6 +256,9 @@ impl Entry {
     /// The next entry of a round, and the bytes that go with it.
     pub fn take<'a>(round: &mut &'a [u8]) -> io::Result<(Self, &'a [u8])> {
         let entry: Self = take(round)?;
+        if !is_possible(entry.high_watermark) || matches!(&entry.body, Body::Change(change) if !change.is_possible()) {
+            return Err(damaged("a journal entry holds an impossible offset"));
+        }
         let size = match entry.body {
             Body::Change(_) => 0,
             Body::Batches { headers, inline, .. } => headers.saturating_mul(HEADER_LEN).saturating_add(inline),

@@ -118,7 +118,9 @@ impl Ring {
         let mut scanned = cursor;
         while scanned < lap_end {
             let position = scanned % self.capacity;
-            let size = (1 << 20).min(lap_end - scanned).min(self.capacity - position);
+            // The file may not have grown to its capacity.
+            let step = if position < file_size { 1 << 20 } else { u64::MAX };
+            let size = step.min(lap_end - scanned).min(self.capacity - position);
             round.resize(size.min(file_size.saturating_sub(position)) as usize, 0);
             file.read_at(position, &mut round)?;
             for header in round.chunks(BLOCK).filter_map(|block| self.header(block)) {
@@ -156,7 +158,7 @@ impl Ring {
 
     /// Reads the whole round that has this header, and says whether it is intact.
     fn read_entries(&self, file: &dyn File, cursor: u64, header: &Header, round: &mut Vec<u8>) -> io::Result<bool> {
-        if header.size >= self.capacity {
+        if header.size >= self.capacity.min(file.size()?) {
             return Ok(false);
         }
         round.resize((HEADER + header.size as usize).next_multiple_of(BLOCK), 0);

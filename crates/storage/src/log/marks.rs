@@ -32,6 +32,10 @@ impl Marks {
         self.0.iter().take_while(|mark| past(mark.time)).last().map_or(Offset(0), |mark| mark.offset)
     }
 
+    pub fn are_sorted(&self) -> bool {
+        self.0.is_sorted_by_key(|mark| mark.offset)
+    }
+
     pub fn due(&self, now: Timestamp) -> bool {
         now.0.abs_diff(self.latest().0) >= SPACING_MS
     }

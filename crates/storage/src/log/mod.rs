@@ -1,5 +1,6 @@
 //! One replica's log.
 
+mod check;
 mod contents;
 mod epochs;
 mod marks;
@@ -13,6 +14,7 @@ use parking_lot::{Mutex, MutexGuard};
 use sortie_protocol::batch::Header;
 use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
 
+pub(crate) use self::check::{LARGEST, is_possible};
 pub use self::contents::{Beginning, Retention};
 pub(crate) use self::contents::{Change, Contents, Segment};
 pub use self::marks::Mark;

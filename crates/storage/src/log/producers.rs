@@ -81,6 +81,10 @@ pub enum SequenceError {
 }
 
 impl Producers {
+    pub(super) fn are_possible(&self) -> bool {
+        self.by_id.values().flat_map(|state| &state.recent).all(|batch| super::check::is_possible(batch.base))
+    }
+
     /// The earlier copy if this batch is a retry. Ids below `inherited` may have written to an earlier topic of the
     /// same name, and so may start anywhere.
     pub(crate) fn check(&self, header: &Header, inherited: ProducerId) -> Result<Option<Written>, SequenceError> {

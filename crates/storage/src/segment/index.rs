@@ -31,7 +31,7 @@ pub(crate) fn read(file: &dyn File, segment: &SegmentName, slot: u64) -> io::Res
     let field = |n: usize| i64::from_le_bytes(bytes.as_chunks().0[n]);
     let (offset, position, digest) = (Offset(field(0)), field(1) as u64, field(3) as u32);
     let place = Place { offset, position, max_timestamp_before: Timestamp(field(2)), digest };
-    Ok((encode(segment, slot, &place) == bytes).then_some(place))
+    Ok((encode(segment, slot, &place) == bytes && position <= slot * INTERVAL).then_some(place))
 }
 
 pub(crate) fn write(disk: &dyn Disk, segment: &SegmentName, first_slot: u64, places: &[Place]) -> io::Result<()> {
