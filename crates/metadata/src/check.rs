@@ -1,6 +1,10 @@
 //! What must hold of metadata that comes from a disk. A checksum shows that bytes are as they were written, but not
 //! that they were right, and everything else relies on these facts unguarded.
 
+use std::collections::BTreeMap;
+
+use imbl::OrdMap;
+use serde::{Deserialize, Deserializer};
 use sortie_config::{GroupConfig, Layers, Overrides, TopicConfig};
 use sortie_protocol::ProducerId;
 
@@ -10,6 +14,16 @@ use crate::{Broker, Change, Founding, Image, Partition, Record, Scope, Topic};
 const LARGEST: u64 = 1 << 62;
 const LARGEST_ID: u32 = i32::MAX as u32 - (1 << 20);
 const MOST_INTERNAL_PARTITIONS: i32 = 10_000;
+
+/// `OrdMap`'s own decoder allocates for any count that it is given, before it reads an entry.
+pub(crate) fn map<'de, D, K, V>(deserializer: D) -> Result<OrdMap<K, V>, D::Error>
+where
+    D: Deserializer<'de>,
+    K: Deserialize<'de> + Ord + Clone,
+    V: Deserialize<'de> + Clone,
+{
+    Ok(BTreeMap::<K, V>::deserialize(deserializer)?.into_iter().collect())
+}
 
 impl Founding {
     pub fn is_possible(&self) -> bool {

@@ -20,7 +20,9 @@ pub enum Scope {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Configs {
     cluster: Arc<Overrides>,
+    #[serde(deserialize_with = "crate::check::map")]
     nodes: OrdMap<BrokerId, Arc<Overrides>>,
+    #[serde(deserialize_with = "crate::check::map")]
     groups: OrdMap<String, Arc<Overrides>>,
 }
 

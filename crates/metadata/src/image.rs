@@ -25,9 +25,12 @@ pub struct Image {
     pub(crate) founding: Option<Arc<Founding>>,
     cluster_version: ClusterVersion,
     pub(crate) brokers: Arc<BTreeMap<BrokerId, Broker>>,
+    #[serde(deserialize_with = "crate::check::map")]
     pub(crate) topics: OrdMap<TopicId, Arc<Topic>>,
+    #[serde(deserialize_with = "crate::check::map")]
     pub(crate) by_name: OrdMap<Arc<str>, TopicId>,
     /// The names that have a `.`, with `_` in its place.
+    #[serde(deserialize_with = "crate::check::map")]
     by_folded_name: OrdMap<Arc<str>, TopicId>,
     partition_count: usize,
     configs: Configs,

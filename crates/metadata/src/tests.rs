@@ -160,3 +160,11 @@ fn a_stored_record_that_cannot_have_been_decided_is_refused() {
     image.apply(&create(1, "orders", 1));
     assert!(!image.is_possible());
 }
+
+#[test]
+fn a_huge_count_in_an_image_allocates_nothing() {
+    let (bytes, huge) = (postcard::to_stdvec(&Image::default()).unwrap(), postcard::to_stdvec(&(1_u64 << 50)).unwrap());
+    let refused =
+        (0..bytes.len()).filter(|&at| postcard::from_bytes::<Image>(&[&bytes[..at], &huge].concat()).is_err());
+    assert!(refused.count() >= bytes.len() - 1);
+}
