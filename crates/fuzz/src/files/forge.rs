@@ -15,8 +15,9 @@ const SLOT: usize = 32;
 pub(crate) fn forge(path: &str, file: &mut Vec<u8>, choices: &mut Choices) {
     match path.rsplit_once('.').map_or(path, |(_, extension)| extension) {
         "journal" => round(file, choices),
-        "raft/log" => raft_frame(file, choices),
+        "raft/log" => frame(file, choices, |position| position.to_le_bytes().into()),
         "mark" => mark(file, choices),
+        "manifest" => manifest_part(file, choices),
         "idx" => slot(path, file, choices),
         "log" => stored_batch(file, choices),
         _ => whole(file, choices),
@@ -37,7 +38,14 @@ fn mark(file: &mut [u8], choices: &mut Choices) {
     sum.copy_from_slice(&checksum(count).to_le_bytes());
 }
 
-fn raft_frame(file: &mut Vec<u8>, choices: &mut Choices) {
+fn manifest_part(file: &mut Vec<u8>, choices: &mut Choices) {
+    file.truncate(file.len() - 4);
+    frame(file, choices, |_| Vec::new());
+    file.extend(checksum(file).to_le_bytes());
+}
+
+/// A frame starts with its size, its checksum, and a checksum of those and of what `salt` makes of its position.
+fn frame(file: &mut Vec<u8>, choices: &mut Choices, salt: fn(u64) -> Vec<u8>) {
     let (frames, mut payloads) = (file.split_off(PREAMBLE), Vec::new());
     let mut rest = &frames[..];
     while let Some(header) = rest.split_off(..12) {
@@ -48,7 +56,7 @@ fn raft_frame(file: &mut Vec<u8>, choices: &mut Choices) {
     choices.damage(&mut payloads[chosen]);
     for payload in payloads {
         let fields = [payload.len() as u32, checksum(&payload)].map(u32::to_le_bytes).concat();
-        let own_sum = checksum(&[&fields[..], &(file.len() as u64).to_le_bytes()].concat());
+        let own_sum = checksum(&[&fields[..], &salt(file.len() as u64)].concat());
         file.extend([&fields[..], &own_sum.to_le_bytes(), &payload].concat());
     }
 }

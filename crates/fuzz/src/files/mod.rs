@@ -1,6 +1,6 @@
-//! Every file of a data directory, through a node's real start, and then reads, writes and a stop.
+//! Every file of a data directory, through a node's real start and `sortie repair`, and then reads, writes and a stop.
 //!
-//! The node may refuse to start, halt, or answer with errors. Unless checksums were forged, what it serves must be what
+//! The node may refuse to start, halt, or answer with errors. Unless it was forged or salvaged, what it serves must be what
 //! was written.
 
 pub(crate) mod forge;
@@ -8,6 +8,7 @@ pub(crate) mod forge;
 use std::io;
 use std::ops::ControlFlow;
 
+use sortie_broker::Repair;
 use sortie_client::{Acks, Error, Partition, Record};
 use sortie_cluster::StoredMetadata;
 use sortie_protocol::Offset;
@@ -37,14 +38,14 @@ fn seeds() -> Vec<Vec<u8>> {
 
 fn run(choices: &mut Choices) -> Outcome {
     let mut files = directories()[choices.below(2)].clone();
-    let (mut paths, mut is_forged) = (Vec::from_iter(files.keys().cloned()), false);
+    let (mut paths, mut is_doubtful) = (Vec::from_iter(files.keys().cloned()), false);
     loop {
         let path = paths.remove(choices.below(paths.len()));
         let file = files.get_mut(&path).expect("each path is chosen once");
         match choices.below(16) {
             0..11 => {
                 forge::forge(&path, file, choices);
-                is_forged = true;
+                is_doubtful = true;
             }
             11..15 => _ = choices.damage(file),
             _ => _ = files.remove(&path),
@@ -63,16 +64,18 @@ fn run(choices: &mut Choices) -> Outcome {
         }
         let mut started = site.start().await;
         let is_at_once = started.is_ok();
-        if !is_at_once {
+        if !is_at_once || choices.one_in(4) {
+            // A salvage says when it has kept a batch whose offset is in doubt.
+            is_doubtful = true;
             site.machine.kill();
-            site.machine.run(async |host| _ = sortie_cluster::salvage(&host, false).await).await;
+            site.machine.run(async |host| _ = Repair::default().run(&host, &mut Vec::new()).await).await;
             site.machine.kill();
             started = site.start().await;
         }
         let Ok(node) = started else { return };
         is_sound = read_group(&site).await.is_ok() && is_at_once;
         for (partition, written) in &FIXTURE.partitions {
-            is_sound &= exercise(&site, partition, (!is_forged).then_some(written)).await.is_ok();
+            is_sound &= exercise(&site, partition, (!is_doubtful).then_some(written)).await.is_ok();
         }
         // Long enough for retention, expiry and a checkpoint.
         if choices.one_in(8) {
