@@ -70,6 +70,8 @@ fn run(choices: &mut Choices) -> Outcome {
 /// The broker reads gzip with the ordinary decoder anyway, and no library here has xerial's framing of snappy.
 fn ordinary_decoder(codec: Codec, frame: &[u8]) -> Option<Box<dyn Read + '_>> {
     match codec {
+        // A stated size of 0 means "unknown" to the reference decoder and to the broker, but not to this one.
+        Codec::Lz4 if frame[4] & 0x08 != 0 && frame[6..14] == [0; 8] => None,
         Codec::Lz4 => Some(Box::new(FrameDecoder::new(frame))),
         Codec::Zstd => Some(Box::new(zstd::Decoder::with_buffer(frame).unwrap())),
         _ => None,

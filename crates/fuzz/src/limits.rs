@@ -19,8 +19,16 @@ static TURN: Mutex<()> = Mutex::new(());
 static DEADLINE: AtomicI64 = AtomicI64::new(i64::MAX);
 
 pub(crate) fn within<T>(memory: usize, work: impl FnOnce() -> T) -> T {
-    static WATCHDOG: Once = Once::new();
-    WATCHDOG.call_once(start_watchdog);
+    static FIRST: Once = Once::new();
+    FIRST.call_once(|| {
+        start_watchdog();
+        // Printing a backtrace takes more memory than an input may.
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |panic| {
+            drop(Lift);
+            report(panic);
+        }));
+    });
     let (_turn, _lift) = (TURN.lock(), Lift);
     ALLOCATOR.set_limit(ALLOCATOR.allocated() + memory).expect("the limit is above what is in use");
     DEADLINE.store(seconds_used() + MOST_SECONDS, Relaxed);
