@@ -34,15 +34,26 @@ impl Repair {
         });
         let metadata = host.blocking(Queue::Metadata, StoredMetadata::read).await;
 
+        if before.awaits_peers && !self.new_quorum && !self.force {
+            let why = "the logs are left alone too, since only the metadata can tell which of them other nodes have \
+                       whole. Start the node, and run this again if it asks; or add --force";
+            report.push(why.into());
+            return Ok(());
+        }
+
         // A salvaged log has gaps where a refilled one would not, and no leader would ever fill them.
         let is_elsewhere = |state: &Partition| {
             state.replicas.len() > 1 && state.isr.iter().chain(&state.elr).any(|&id| Some(id) != before.node)
         };
         let is_assigned = |state: &Partition| metadata.node.is_some_and(|me| state.replicas.contains(&me));
+        let mut leave = those(&before.image, is_elsewhere);
+        if self.new_quorum {
+            leave.extend(those(&metadata.image, |state| state.replicas.len() > 1));
+        }
         let request = Request {
             dry_run: self.dry_run,
             assigned: those(&metadata.image, is_assigned),
-            leave: those(&before.image, |state| !self.force && is_elsewhere(state)),
+            leave: if self.force { BTreeSet::new() } else { leave },
         };
         let settings = Settings::default();
         let options = Options { journal_bytes: settings.journal_bytes, tail_bytes: settings.memory_shares().tails };

@@ -246,5 +246,5 @@ fn registration(node: &Node, arrival: &Arrival) -> Registration {
 fn may_take_over(node: &Node, image: &Image, peer: &str) -> bool {
     let Some(broker) = image.broker_at(peer) else { return false };
     let mut foreign = image.partitions().filter(|(_, partition)| !partition.replicas.contains(&broker.id));
-    foreign.all(|(id, _)| node.logs.end(id).is_none_or(|end| end.last_epoch.is_none()))
+    foreign.all(|(id, _)| node.logs.end(id).is_some_and(|end| end.last_epoch.is_none()))
 }

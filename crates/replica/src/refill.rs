@@ -38,9 +38,11 @@ fn is_needed(node: &Node, image: &Image, id: PartitionId) -> bool {
         // The metadata may be what is wrong (C3).
         return !image.was_deleted(id.topic);
     };
-    // A leader in the metadata may be dead, and damaged too. One that has sent records is not.
-    let is_refilling = state.leader.is_some() && state.isr.len() >= topic.min_insync_of(state) && node.logs.has_any(id);
-    state.replicas.contains(&node.me.id) && !state.isr.contains(&node.me.id) && !is_refilling
+    // A leader in the metadata may be dead, and damaged too. One that has sent records is not. But with
+    // only one other copy, these files are worth their space until the refill is done.
+    let is_refilling =
+        state.leader.is_some() && state.isr.len() >= topic.min_insync_of(state).max(2) && node.logs.has_any(id);
+    !state.isr.contains(&node.me.id) && !is_refilling
 }
 
 fn complain(image: &Image, held: &BTreeSet<PartitionId>) {

@@ -137,17 +137,14 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
     let garbage = std::mem::take(&mut *checkpoints.garbage.lock());
     let stop = closing.unwrap_or(LastStop::Crash);
     let stop = checkpoints.last_stop.lock().map_or(stop, |last| last.max(stop));
-    let (synced_to, cursor) = (journal.synced_to(), journal.cursor());
+    let cursor = journal.cursor();
     let (logs, next_number) = {
         let logs = shared.logs.lock();
         (logs.values().cloned().collect::<Vec<_>>(), shared.next_number.load(SeqCst))
     };
 
     let mut bytes = Vec::new();
-    manifest::put_head(
-        &mut bytes,
-        &Head { stop, closed: closing.is_some(), ring: journal.ring, cursor, synced_to, next_number },
-    );
+    manifest::put_head(&mut bytes, &Head { stop, closed: closing.is_some(), ring: journal.ring, cursor, next_number });
     let mut slots = Vec::new();
     let mut snapshots = stream::iter(logs).map(|log| snapshot(log, closing.is_some())).buffered(AT_ONCE);
     while let Some((snapshot, unindexed)) = snapshots.next().await.transpose()? {

@@ -42,8 +42,6 @@ pub(crate) struct Head {
     pub ring: Ring,
     /// Where in the journal to replay from.
     pub cursor: u64,
-    /// The journal had been synced up to this cursor. A power cut may leave its file no longer than that.
-    pub synced_to: u64,
     /// Every log with a lower number is in this manifest, or was removed.
     pub next_number: u64,
 }

@@ -1,4 +1,4 @@
-//! Start-up: the manifest, plus the journal's rounds since. It reads no segment and changes no file that exists, so
+//! Start-up: the manifest, plus the journal's rounds since. It reads no segment and overwrites nothing, so
 //! its time does not depend on how much is stored, and a crash in the middle of it is harmless.
 
 use std::collections::BTreeMap;
@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use sortie_host::{BLOCK, Disk, Host, Queue};
 
 use crate::checkpoint::Checkpoints;
-use crate::journal::{Body, End, Entry, Journal, Outbox, Ring};
+use crate::journal::{self, Body, EMPTY_SIZE, End, Entry, Journal, Outbox, Ring};
 use crate::layout::{JOURNAL, LOGS, MANIFEST, number_in};
 use crate::log::{Change, Contents, LARGEST, Log, Segment};
 use crate::manifest::{self, Head, LastStop, Snapshot, damaged, take_part};
@@ -22,7 +22,11 @@ const NUMBER_GAP: u64 = 10_000_000;
 
 pub(crate) async fn recover(host: &Host, options: Options) -> io::Result<Arc<Shared>> {
     let (salt, own) = (host.random(), host.clone());
-    host.blocking(Queue::Write, move |disk| read(own, disk, options, salt)).await
+    let recover = move |disk: &dyn Disk| {
+        let shared = read(own, disk, options, salt)?;
+        journal::prepare(&*disk.open(JOURNAL)?).map(|()| shared)
+    };
+    host.blocking(Queue::Write, recover).await
 }
 
 pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> io::Result<Arc<Shared>> {
@@ -38,7 +42,6 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
                 closed: true,
                 ring: Ring { salt, life: 0, capacity },
                 cursor: 0,
-                synced_to: 0,
                 next_number: 1,
             }
         }
@@ -66,8 +69,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
     if head.closed {
         head.ring.check_unused(&*file)?;
     } else {
-        let end =
-            head.ring.replay(&*file, head.cursor, head.synced_to, |round| replay(&shared, &head, &mut logs, round))?;
+        let end = head.ring.replay(&*file, head.cursor, |round| replay(&shared, &head, &mut logs, round))?;
         logs.values().try_for_each(|log| log.lock().state.contents.check())?;
         if end == End::Torn {
             tracing::debug!("the journal ends in a torn round");
@@ -103,7 +105,7 @@ fn create(disk: &dyn Disk) -> io::Result<()> {
     }
     disk.create_dir(LOGS)?;
     let journal = disk.open_or_create(JOURNAL)?;
-    if journal.size()? > 0 || !disk.list(LOGS)?.is_empty() {
+    if journal.size()? > EMPTY_SIZE || !disk.list(LOGS)?.is_empty() {
         return Err(damaged(format!("{MANIFEST} is missing")));
     }
     journal.sync()?;

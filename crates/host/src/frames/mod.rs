@@ -98,7 +98,8 @@ impl Frames {
 
     /// Says that the frames given out so far are no longer in use.
     pub fn handled(&mut self) -> io::Result<()> {
-        if self.is_overdrawn() {
+        // A producer that is never idle would otherwise keep its buffer while others wait.
+        if self.is_overdrawn() || (self.grant.is_some() && self.is_scarce()) {
             self.shrink(0)
         } else if self.is_aside() {
             self.hold_aside(0)
@@ -243,8 +244,12 @@ impl Frames {
         self.progress = (0, false);
     }
 
+    fn is_scarce(&self) -> bool {
+        self.budget.as_ref().is_some_and(|(budget, _)| budget.is_scarce())
+    }
+
     fn review_buffer(&mut self) -> io::Result<()> {
-        let scarce = self.budget.as_ref().is_some_and(|(budget, _)| budget.is_scarce());
+        let scarce = self.is_scarce();
         let (frame, (received, finished)) = (self.frame_end()?.unwrap_or(0), self.progress);
         let slow = is_stalling(received, frame);
         if frame <= SMALL {
@@ -258,6 +263,8 @@ impl Frames {
             self.shrink(0)?;
         }
         self.restart_review();
+        // A frame that begins after this has not had a whole period by the next review.
+        self.progress.1 = frame <= SMALL;
         Ok(())
     }
 }

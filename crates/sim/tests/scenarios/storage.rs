@@ -360,3 +360,16 @@ fn c3_a_log_that_the_metadata_does_not_explain_is_moved_aside_and_not_deleted() 
         assert!(node.stored().await.is_empty());
     });
 }
+
+#[test]
+fn d5_a_journal_that_is_cut_short_anywhere_in_its_rounds_stops_the_start() {
+    sortie_sim::run(0, async |world| {
+        // Each round takes three blocks.
+        for size in [0, 30, 4096, 3 * 4096, 4 * 4096 + 7, 9 * 4096] {
+            let machine = world.machine(&format!("cut{size}"));
+            fill(&machine, 3, Finish::AtOnce).await;
+            machine.disk().open("journal").unwrap().set_size(size).unwrap();
+            assert_eq!(reopen(&machine).await, Err(format!("journal is cut short at byte {size}")));
+        }
+    });
+}

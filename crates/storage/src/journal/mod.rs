@@ -24,6 +24,9 @@ const IDLE: Duration = Duration::from_millis(500);
 const ROUND_BYTES: usize = 4 << 20;
 /// The file grows by up to this much at a time, so that few syncs have to record its size.
 const GROWTH: u64 = 4 << 20;
+const LEAST_GROWTH: u64 = 64 << 10;
+/// Of a file that has never had a round.
+pub(crate) const EMPTY_SIZE: u64 = BLOCK as u64;
 
 pub(crate) struct Journal {
     pub ring: Ring,
@@ -203,13 +206,13 @@ impl Writer<'_> {
         };
         let file_size = self.file_size;
         let written = host.blocking(Queue::Journal, move |_| {
-            let mut file_size = file_size.map_or_else(|| file.size(), Ok)?;
+            let needed = ring.least_size(cursor + size);
+            let file_size = match file_size {
+                Some(file_size) if file_size >= needed => file_size,
+                _ => grow(&*file, needed, ring.capacity)?,
+            };
             // Rounds that are not synced go through the page cache, where most are overwritten before they cost I/O.
             ring.write(&*file, cursor, &buffer, sync)?;
-            let end = ring.capacity.min(cursor + size);
-            if end > file_size {
-                file_size = if sync { grow(&*file, end, ring.capacity)? } else { end };
-            }
             if sync {
                 file.sync()?;
             }
@@ -228,11 +231,22 @@ impl Writer<'_> {
     }
 }
 
-/// Writes zeros from `size` on, and returns the new size.
-fn grow(file: &dyn File, size: u64, capacity: u64) -> io::Result<u64> {
-    let mut zeros = Buffer::new(16 * BLOCK, 0);
+/// Makes the file at least `needed` long, durably, and returns its size.
+fn grow(file: &dyn File, needed: u64, capacity: u64) -> io::Result<u64> {
+    let size = file.size()? / BLOCK as u64 * BLOCK as u64;
+    let wanted = if size < needed { capacity.min(needed.max(size + size.clamp(LEAST_GROWTH, GROWTH))) } else { size };
+    let mut zeros = Buffer::new(LEAST_GROWTH as usize, 0);
     while zeros.append(&[0; BLOCK]).is_empty() {}
-    let pieces = size.clamp(zeros.len() as u64, GROWTH).min(capacity - size) / zeros.len() as u64;
-    file.write_uncached(size, &vec![&zeros[..]; pieces as usize])?;
-    Ok(size + pieces * zeros.len() as u64)
+    let pieces = (size..wanted).step_by(zeros.len()).map(|at| &zeros[..zeros.len().min((wanted - at) as usize)]);
+    file.write_uncached(size, &Vec::from_iter(pieces))?;
+    file.sync().map(|()| wanted)
+}
+
+/// Call this before saving a manifest that has the journal replayed.
+pub(crate) fn prepare(file: &dyn File) -> io::Result<()> {
+    if file.size()? <= EMPTY_SIZE {
+        file.set_size(EMPTY_SIZE)?;
+        file.sync()?;
+    }
+    Ok(())
 }

@@ -87,6 +87,12 @@ impl Ring {
         buffer.get_mut().expect("the buffer is not shared")[..HEADER].copy_from_slice(fields.as_flattened());
     }
 
+    /// The file is durably this long before a round that ends at `cursor` is written. So a file that ends with its
+    /// rounds, or in one, has been cut short.
+    pub fn least_size(&self, cursor: u64) -> u64 {
+        self.capacity.min(cursor.saturating_add(BLOCK as u64))
+    }
+
     pub fn write(&self, file: &dyn File, cursor: u64, round: &[u8], uncached: bool) -> io::Result<()> {
         let position = cursor % self.capacity;
         let (first, wrapped) = round.split_at(round.len().min((self.capacity - position) as usize));
@@ -101,18 +107,18 @@ impl Ring {
         &self,
         file: &dyn File,
         mut cursor: u64,
-        synced_to: u64,
         mut visit: impl FnMut(&[u8]) -> io::Result<()>,
     ) -> io::Result<End> {
         let file_size = file.size()?;
-        if file_size < synced_to.min(self.capacity) {
-            return Err(damaged(format!("{JOURNAL} is shorter than the manifest says")));
-        }
         let lap_end = cursor + self.capacity;
         let mut round = Vec::new();
         while let Some(header) = self.read_round(file, cursor, &mut round)? {
             visit(&round[HEADER..][..header.size as usize])?;
             cursor += round.len() as u64;
+        }
+        let begun = self.read_header(file, cursor)?.map_or(0, |header| header.size.saturating_add(HEADER as u64));
+        if file_size < self.least_size(cursor.saturating_add(begun)) {
+            return Err(damaged(format!("{JOURNAL} is cut short at byte {file_size}")));
         }
         let mut end = End::Whole;
         let mut scanned = cursor;
@@ -148,11 +154,15 @@ impl Ring {
         if header.life > self.life { Err(damaged("the manifest is older than the journal")) } else { Ok(()) }
     }
 
-    fn read_round(&self, file: &dyn File, cursor: u64, round: &mut Vec<u8>) -> io::Result<Option<Header>> {
+    fn read_header(&self, file: &dyn File, cursor: u64) -> io::Result<Option<Header>> {
         let mut block = [0; HEADER];
         let whole = self.read(file, cursor, &mut block)?;
         let expected = |header: &Header| whole && header.life == self.life && header.cursor == cursor;
-        let Some(header) = self.header(&block).filter(expected) else { return Ok(None) };
+        Ok(self.header(&block).filter(expected))
+    }
+
+    fn read_round(&self, file: &dyn File, cursor: u64, round: &mut Vec<u8>) -> io::Result<Option<Header>> {
+        let Some(header) = self.read_header(file, cursor)? else { return Ok(None) };
         Ok(self.read_entries(file, cursor, &header, round)?.then_some(header))
     }
 

@@ -81,7 +81,7 @@ impl Wreck {
         }
         let head = head.filter(|head| match &journal {
             Some(file) if head.closed => head.ring.check_unused(&**file).is_ok(),
-            Some(file) => head.ring.replay(&**file, head.cursor, head.synced_to, |_| Ok(())).is_ok(),
+            Some(file) => head.ring.replay(&**file, head.cursor, |_| Ok(())).is_ok(),
             None => head.closed,
         });
         // Of two incarnations, the later stays.
