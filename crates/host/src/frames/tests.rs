@@ -110,3 +110,19 @@ async fn watching_takes_no_memory_and_loses_no_bytes() {
     drop(writer);
     frames.watch().await.unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_connection_gives_back_its_buffer_between_frames_while_another_waits() {
+    let budget = Budget::new(1 << 20);
+    let [mut busy, mut overdrawn, mut waiting] = [(); 3].map(|()| pipe(&budget));
+    for (writer, _) in [&mut busy, &mut overdrawn, &mut waiting] {
+        send(writer, 700_000, 700_000).await;
+    }
+    let frame = busy.1.next().await.unwrap();
+    let _held = overdrawn.1.next().await.unwrap();
+    let mut next = std::pin::pin!(waiting.1.next());
+    assert!(timeout(PATIENCE / 4, &mut next).await.is_err());
+    drop(frame);
+    busy.1.handled().unwrap();
+    assert!(timeout(PATIENCE / 4, next).await.is_ok());
+}

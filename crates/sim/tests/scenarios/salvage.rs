@@ -379,3 +379,18 @@ fn d5_with_every_replica_damaged_the_partition_waits_until_all_are_salvaged() {
         cluster.verify().await;
     });
 }
+
+#[test]
+fn d5_a_segment_is_left_for_the_other_replicas_while_the_metadata_is_damaged_too() {
+    run(Setup::nodes(3).seeds(1), async |cluster| {
+        let (log, [node, ..]) = cluster.trio(&[]).await;
+        write(&log, 3, 5000).await;
+        node.stop().await;
+        flip(node, &segments(node)[0], 500);
+        flip(node, "raft/log", 30);
+        assert!(try_repair(node, REPAIR).await.unwrap().contains("the logs are left alone too"));
+        cluster.settle().await;
+        cluster.sleep(seconds(20)).await;
+        cluster.verify().await;
+    });
+}
