@@ -1,7 +1,7 @@
 //! The controller and its quorum, as clients feel them.
 
 use sortie_host::Queue;
-use sortie_protocol::Offset;
+use sortie_protocol::{ErrorCode, Offset};
 
 use crate::harness::{Cluster, Load, Log, Node, REPLICATION, Setup, UNSYNCED, eventually, millis, run, seconds, topic};
 
@@ -217,5 +217,23 @@ fn connections_past_the_limit_are_closed_and_the_others_go_on() {
         assert_eq!(crate::admin::create(&mut open[0], topic("orders", 1, &[])).await.error_code, 0);
         open.pop();
         eventually(connect).await;
+    });
+}
+
+#[test]
+fn without_a_quorum_a_node_serves_only_the_partitions_that_nobody_else_can_lead() {
+    run(Setup::nodes(3).seeds(1), async |cluster| {
+        let (shared, [a, b, c]) = cluster.trio(&[]).await;
+        let own = cluster.create_on("own", &[a], &[]).await;
+        shared.write(2).await;
+        own.write(2).await;
+        [b, c].into_iter().for_each(|node| node.kill());
+        cluster.sleep(seconds(10)).await;
+        let (mut connection, start) = (a.connect().await, Offset(0));
+        assert_eq!(a.state(&shared).await.unwrap().replicas.len(), 3);
+        assert_eq!(connection.fetch(&own.partition, start, 0).await.unwrap().records.len(), 2);
+        let refused = connection.fetch(&shared.partition, start, 0).await.unwrap_err();
+        assert_eq!(refused.code(), Some(ErrorCode::NotLeaderOrFollower));
+        cluster.verify().await;
     });
 }
