@@ -115,6 +115,7 @@ impl RaftStateMachine<Types> for Machine {
     }
 
     async fn install_snapshot(&mut self, _: &SnapshotMetaOf<Types>, snapshot: Snapshot) -> io::Result<()> {
+        tracing::debug!("this node installs a snapshot of the metadata");
         self.saved.replace(&snapshot).await?;
         self.state = snapshot;
         self.publish();

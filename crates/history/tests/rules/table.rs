@@ -125,8 +125,8 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "P1 a retry is not appended",
         file: "storage/src/log/producers.rs",
-        site: "=> «return Ok(Some(earlier))»",
-        breach: "return Ok(None)",
+        site: "return Ok(«Some(earlier)»)",
+        breach: "None",
         scenarios: &["p1_"],
     },
     Rule {

@@ -1,5 +1,7 @@
 //! Deals out faults, but only those that the topics' durability promises to survive.
 
+#![expect(clippy::unit_arg, reason = "`done` keeps each fault to one line")]
+
 use std::time::Duration;
 
 use sortie_host::Queue;
@@ -27,7 +29,8 @@ const FAULTS: &[Fault] = &[
     |it, node| done(node.excuse_disk_errors()) && done(node.limit_disk(Some(it.rng.u64(..20_000)))),
     |it, node| done(node.stall(&[it.pick([Queue::Journal, Queue::Write, Queue::Metadata, Queue::Read])])),
     |it, node| done(node.slow_disk(millis(it.pick([30, 300, 1500])))),
-    |it, node| it.flip_a_bit(node),
+    |it, node| it.rot_a_segment(node),
+    |it, node| it.rot_a_start_file(node),
     // Links.
     |it, node| it.cluster.nodes.len() > 1 && done(it.cluster.isolate(node)),
     |it, node| it.other(node).is_some_and(|other| done(it.cluster.world.cut(node, other))),
@@ -44,8 +47,10 @@ const FAULTS: &[Fault] = &[
 
 /// Parts of paths, so that faults find the files that change rarely too.
 const PATHS: [&str; 6] = ["", "", "journal", "manifest", "logs", "raft"];
-/// How the files end whose bits may flip.
-const ROTTING: &[&str] = &[".idx", ".log", ".log"];
+/// How the paths end of files that are read at any time, and of those that are read only at a start.
+const SEGMENT_FILES: [&str; 3] = [".idx", ".log", ".log"];
+const START_FILES: [&str; 8] =
+    ["journal", "journal", "manifest", "raft/log", "raft/snapshot", "raft.mark", "identity", "identity.copy"];
 pub const SCRUB_INTERVAL: Duration = seconds(10);
 
 fn done((): ()) -> bool {
@@ -64,6 +69,8 @@ pub struct Nemesis<'a> {
     forgetful: Option<String>,
     /// It may have a flipped bit that only the scrub will find.
     has_rot: bool,
+    /// It may have one that only its next start will find.
+    needs_restart: bool,
 }
 
 impl<'a> Nemesis<'a> {
@@ -71,7 +78,17 @@ impl<'a> Nemesis<'a> {
         let mut rng = cluster.world.rng("faults");
         let faults = FAULTS.iter().copied().filter(|_| rng.u32(..3) > 0).collect();
         let furthest_step_ms = rng.choice([1000, 60_000, 86_400_000]).unwrap();
-        Self { cluster, rng, faults, dealt: 0, all_synced, furthest_step_ms, forgetful: None, has_rot: false }
+        Self {
+            cluster,
+            rng,
+            faults,
+            dealt: 0,
+            all_synced,
+            furthest_step_ms,
+            forgetful: None,
+            has_rot: false,
+            needs_restart: false,
+        }
     }
 
     /// A planted fault counts once it has struck.
@@ -102,6 +119,9 @@ impl<'a> Nemesis<'a> {
     /// Heals everything, and demands that the cluster recovers.
     pub async fn recover(&mut self) {
         self.cluster.heal();
+        if std::mem::take(&mut self.needs_restart) {
+            self.cluster.nodes.iter().filter(|node| self.forgetful == Some(node.to_string())).for_each(|it| it.kill());
+        }
         // A node whose write has just failed is about to halt, and slow work is still under way.
         self.cluster.sleep(seconds(2)).await;
         self.cluster.settle().await;
@@ -129,16 +149,34 @@ impl<'a> Nemesis<'a> {
         done(node.start())
     }
 
-    fn flip_a_bit(&mut self, node: &Node) -> bool {
-        let (kind, mut files) = (self.pick(ROTTING), node.files());
-        files.retain(|(path, size)| path.ends_with(kind) && *size > 0);
-        let Some((path, size)) = self.rng.choice(files) else { return false };
+    fn rot_a_segment(&mut self, node: &Node) -> bool {
+        let ending = self.pick(SEGMENT_FILES);
         // An index can be rebuilt without another replica.
-        if *kind != ".idx" && !self.may_forget(node) {
+        let has_rot = ending == ".log" && self.may_forget(node) && self.flip_a_bit(node, ending);
+        self.has_rot |= has_rot;
+        has_rot || ending == ".idx" && self.flip_a_bit(node, ending)
+    }
+
+    /// Only one between two recoveries, since some of these files are each other's spares.
+    fn rot_a_start_file(&mut self, node: &Node) -> bool {
+        let ending = self.pick(START_FILES);
+        // Without sync, a crash elsewhere would leave no replica known to be complete, and that needs an operator.
+        let needs_operator = !self.all_synced && matches!(ending, "journal" | "manifest");
+        if needs_operator || self.needs_restart || !self.may_forget(node) || !self.flip_a_bit(node, ending) {
             return false;
         }
-        self.has_rot |= *kind == ".log";
-        done(node.flip_bit(&path, self.rng.u64(..8 * size)))
+        self.needs_restart = true;
+        // A node that runs on soon replaces its manifest, and has no more use for that part of its journal.
+        if self.rng.u32(..4) > 0 {
+            node.kill();
+        }
+        true
+    }
+
+    fn flip_a_bit(&mut self, node: &Node, ending: &str) -> bool {
+        let mut files = node.files();
+        files.retain(|(path, size)| path.ends_with(ending) && !path.starts_with("damaged/") && *size > 0);
+        self.rng.choice(files).is_some_and(|(path, size)| done(node.flip_bit(&path, self.rng.u64(..8 * size))))
     }
 
     /// A leader is left with records that nobody else has, or with a leadership that nobody else believes in.

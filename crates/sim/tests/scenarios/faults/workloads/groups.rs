@@ -17,6 +17,7 @@ use sortie_protocol::messages::{
     OffsetFetchRequest, SyncGroupRequest,
 };
 
+use super::settings;
 use crate::faults::Stage;
 use crate::harness::{Log, Worker, assert_no_anomaly, assert_retriable, eventually};
 
@@ -42,6 +43,12 @@ pub async fn start(stage: &mut Stage<'_>) {
         stage.spawn(&log, |worker| consume(worker, group.clone()));
     }
     stage.spawn(&log, |worker| watch(worker, group.clone()));
+
+    // Coordinators then load what compaction has left.
+    stage.spawn(&log, async |mut worker| {
+        let client = worker.log.client.clone();
+        while worker.rest(1000).await && !settings::set(&client, "__consumer_offsets", "segment.ms", "2000").await {}
+    });
 
     let healed = group.clone();
     stage.once_healed(async move {

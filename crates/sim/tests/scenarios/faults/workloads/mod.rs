@@ -1,7 +1,7 @@
 //! What clients do while the faults strike. A feature adds a file with a `start` function, and a line below.
 
-mod fencing;
 mod groups;
+mod producers;
 mod records;
 mod settings;
 mod topics;
@@ -18,7 +18,8 @@ const WORKLOADS: &[(u32, Workload)] = &[
     (40, |stage| Box::pin(records::expiring(stage))),
     (30, |stage| Box::pin(records::deleted_on_request(stage))),
     (50, |stage| Box::pin(records::compacted(stage))),
-    (30, |stage| Box::pin(fencing::start(stage))),
+    (30, |stage| Box::pin(producers::fenced(stage))),
+    (50, |stage| Box::pin(producers::pipelined(stage))),
     (50, |stage| Box::pin(groups::start(stage))),
     (40, |stage| Box::pin(topics::start(stage))),
     (40, |stage| Box::pin(settings::start(stage))),

@@ -1,5 +1,6 @@
 //! An operator who keeps changing a busy topic: its settings, its partitions and its leaders.
 
+use sortie_client::Client;
 use sortie_protocol::messages::create_partitions_request::CreatePartitionsTopic;
 use sortie_protocol::messages::incremental_alter_configs_request::{AlterConfigsResource, AlterableConfig};
 use sortie_protocol::messages::{CreatePartitionsRequest, ElectLeadersRequest, IncrementalAlterConfigsRequest};
@@ -26,9 +27,11 @@ pub async fn start(stage: &mut Stage<'_>) {
 
 async fn meddle(mut worker: Worker, choices: Vec<(&'static str, &'static [&'static str])>) {
     let (client, name, mut partitions) = (worker.log.client.clone(), worker.log.partition.topic_name(), 2);
-    while worker.rest(2500).await {
+    // At the faster pace the metadata log soon passes a snapshot.
+    let pace_ms = worker.rng.choice([30, 2500]).unwrap();
+    while worker.rest(pace_ms).await {
         match worker.rng.u32(..10) {
-            0 => {
+            0 if partitions < 10 => {
                 partitions += 1;
                 let topic = CreatePartitionsTopic::default().with_name(name.clone()).with_count(partitions);
                 let request = CreatePartitionsRequest::default().with_topics(vec![topic.with_assignments(None)]);
@@ -39,18 +42,23 @@ async fn meddle(mut worker: Worker, choices: Vec<(&'static str, &'static [&'stat
             }
             _ => {
                 let &(setting, values) = worker.rng.choice(&choices).unwrap();
-                let value = *worker.rng.choice(values).unwrap();
-                let config = AlterableConfig::default().with_name(setting.into()).with_value(Some(value.into()));
-                let resource = AlterConfigsResource::default()
-                    .with_resource_type(TOPIC_RESOURCE)
-                    .with_resource_name(name.0.clone())
-                    .with_configs(vec![config]);
-                let answer =
-                    client.call(&IncrementalAlterConfigsRequest::default().with_resources(vec![resource])).await;
-                if answer.is_ok_and(|answer| answer.responses[0].error_code == 0) {
-                    tracing::info!(target: "sortie_sim", "a setting has changed: {setting}={value}");
-                }
+                set(&client, &name, setting, worker.rng.choice(values).unwrap()).await;
             }
         }
     }
+}
+
+/// Tries once, and says whether it succeeded.
+pub(super) async fn set(client: &Client, topic: &str, setting: &'static str, value: &'static str) -> bool {
+    let config = AlterableConfig::default().with_name(setting.into()).with_value(Some(value.into()));
+    let resource = AlterConfigsResource::default()
+        .with_resource_type(TOPIC_RESOURCE)
+        .with_resource_name(topic.to_owned().into())
+        .with_configs(vec![config]);
+    let answer = client.call(&IncrementalAlterConfigsRequest::default().with_resources(vec![resource])).await;
+    let is_set = answer.is_ok_and(|answer| answer.responses[0].error_code == 0);
+    if is_set {
+        tracing::info!(target: "sortie_sim", "a setting has changed: {setting}={value} for {topic}");
+    }
+    is_set
 }

@@ -19,7 +19,7 @@ async fn churn(mut worker: Worker, world: World) {
     let client = worker.log.client.clone();
     while worker.rest(2000).await {
         for partition in client.create_topic(topic(NAME, 2, &[])).await.unwrap_or_default() {
-            tracing::debug!(target: "sortie_sim", "using {partition} anew");
+            tracing::debug!(target: "sortie_sim", "{partition} is in use anew");
             write_and_read(&mut worker, partition, &world).await;
         }
         worker.rest(1000).await;
