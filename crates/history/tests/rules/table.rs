@@ -103,8 +103,8 @@ pub const RULES: &[Rule] = &[
     },
     Rule {
         name: "R16 a restarted follower takes the producers' state",
-        file: "replica/src/partition/follow.rs",
-        site: "log.reset(start, «producers»)",
+        file: "storage/src/log/mod.rs",
+        site: "«producers.clone()»; producers.truncate(start)",
         breach: "Producers::default()",
         scenarios: &["r16_"],
     },
