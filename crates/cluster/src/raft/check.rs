@@ -23,9 +23,15 @@ pub(super) fn replay(log: &State, snapshot: &Snapshot, image: &mut Image) -> io:
             && index(snapshot.members_since) <= index(snapshot.applied),
         "raft/snapshot holds impossible metadata",
     )?;
-    require(log.vote.is_none_or(|vote| vote.term < LARGEST), "raft/log holds an impossible vote")?;
     let positions = log.purged.iter().chain(log.entries.values().map(|(position, _)| position));
-    require(positions.is_sorted(), "the entries of raft/log are out of order")?;
+    require(positions.clone().is_sorted(), "the entries of raft/log are out of order")?;
+    // A leader's vote is stored before anything that it sends. Only the first entry, of term 0, has no leader.
+    let vote = log.vote.map(|vote| (vote.term, vote.candidate));
+    let is_voted_for = |position: &Position| position.term == 0 || Some((position.term, position.leader)) <= vote;
+    require(
+        positions.chain(&snapshot.applied).all(is_voted_for) && vote.is_none_or(|(term, _)| term < LARGEST),
+        "raft/log holds an impossible vote",
+    )?;
     let mut last = log.purged;
     for (position, payload) in log.entries.values() {
         let is_new = Some(position.index) > index(snapshot.applied);

@@ -78,7 +78,7 @@ fn d5_damage_before_the_last_frame_is_not_taken_for_a_torn_tail() {
 fn d5_a_log_with_good_checksums_and_impossible_entries_is_damage() {
     use sortie_metadata::{BrokerState, Change, DiskId, Record};
 
-    use super::stored::{Payload, Position};
+    use super::stored::{Ballot, Payload, Position};
 
     let entry = |term, index, payload| Step::Append(Position { term, leader: DiskId(1), index }, payload);
     let stranger = Record::SetBrokerState(sortie_protocol::BrokerId(9), BrokerState::Active);
@@ -87,13 +87,19 @@ fn d5_a_log_with_good_checksums_and_impossible_entries_is_damage() {
         (entry(2, 1, Payload::Blank), None),
         (entry(2, 2, Payload::Blank), Some(ErrorKind::InvalidData)),
         (entry(1, 1, Payload::Blank), Some(ErrorKind::InvalidData)),
+        (entry(3, 1, Payload::Blank), Some(ErrorKind::InvalidData)),
         (entry(u64::MAX, 1, Payload::Blank), Some(ErrorKind::InvalidData)),
         (entry(2, 1, change), Some(ErrorKind::InvalidData)),
     ];
     for (second, expected) in cases {
         sortie_sim::run(0, async |world| {
             let machine = world.machine("n");
-            LogFile::open(&*machine.disk(), true).unwrap().0.append(&[entry(2, 0, Payload::Blank), second]).unwrap();
+            let vote = Step::Vote(Ballot { term: 2, candidate: DiskId(1), committed: true });
+            LogFile::open(&*machine.disk(), true)
+                .unwrap()
+                .0
+                .append(&[vote, entry(2, 0, Payload::Blank), second])
+                .unwrap();
             assert_eq!(Storage::open(&machine.host(), false).await.err().map(|error| error.kind()), expected);
         });
     }
