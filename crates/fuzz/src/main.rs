@@ -1,5 +1,6 @@
 //! libFuzzer's way into a target. `tests/fuzz` builds and runs it.
 #![no_main]
+#![expect(clippy::disallowed_methods, clippy::disallowed_types, reason = "libFuzzer works with real files")]
 
 use std::sync::LazyLock;
 use std::{env, fs};
@@ -14,7 +15,6 @@ static TARGET: LazyLock<&Target> = LazyLock::new(|| {
     })
 });
 
-#[expect(clippy::disallowed_methods, reason = "libFuzzer takes its first inputs from real files")]
 fn write_seeds() {
     let seeds = TARGET.seeds();
     let Ok(corpus) = env::var("SORTIE_FUZZ_CORPUS") else { return };

@@ -71,6 +71,8 @@ impl Compression {
     }
 }
 
+type Decompress = fn(&[u8], &mut [u8]) -> Result<usize, Failure>;
+
 /// Why a codec could not decompress into the space that it was given.
 enum Failure {
     NoRoom,
@@ -87,7 +89,7 @@ pub enum Plain<'a> {
 #[inline]
 pub fn decompressed(codec: Codec, input: &[u8], limit: usize) -> Result<Plain<'_>, BatchError> {
     // With the most that the format can make of one byte.
-    let (decompress, best_ratio): (fn(&[u8], &mut [u8]) -> _, usize) = match codec {
+    let (decompress, best_ratio): (Decompress, usize) = match codec {
         Codec::None => return Ok(Plain::Input(input)),
         Codec::Gzip => (gzip::decompress, 1032),
         Codec::Snappy => (snappy::decompress, 22),
