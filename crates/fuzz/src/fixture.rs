@@ -188,6 +188,7 @@ fn settings() -> Settings {
         cluster_secret: Some(Secret::new(SECRET)),
         offsets_topic_partitions: 1,
         cleaner_backoff: seconds(1),
+        cleaner_map_bytes: 1 << 20,
         journal_bytes: 1 << 20,
         group_initial_rebalance_delay: Duration::ZERO,
         group_min_session_timeout: Duration::ZERO,
