@@ -7,6 +7,8 @@ use crate::{Anomaly, Gauge, Key, Record, Stored, Value};
 
 /// An offset this far past the number of sends is nonsense, and gets no memory.
 const MOST_EXTRA_OFFSETS: usize = 1 << 24;
+/// No record takes more room than this beyond its value, even in a compressed batch of its own.
+const MOST_OVERHEAD: u64 = 128;
 
 #[derive(Default)]
 pub struct History {
@@ -24,6 +26,9 @@ pub struct History {
     time: i64,
     deletable_before: i64,
     expirable_before: i64,
+    retention_bytes: Option<u64>,
+    /// Of all sends but those known to be before `judged_start`, so the log from there on is no larger.
+    most_bytes: u64,
     /// The start has been seen this far on.
     judged_start: i64,
     pub(crate) last_copy: Option<Copy>,
@@ -86,6 +91,7 @@ impl History {
     fn add_write(&mut self, writer: u64, key: Option<Key>, size: Option<usize>) -> Value {
         let value = Value(self.writes.len().try_into().expect("a history holds under 2^32 sends"));
         let (size, fenced) = (size.map(|size| size as u32), self.fenced.contains(&writer));
+        self.most_bytes += u64::from(size.unwrap_or(0)) + MOST_OVERHEAD;
         let (time, floor) = (self.time, self.known_end());
         self.writes.push(Write {
             writer,
@@ -183,6 +189,15 @@ impl History {
         if let Some(offset) = (self.judged_start..start).find(|&offset| !self.may_be_deleted(offset)) {
             self.anomalies.push(Anomaly::DeletedEarly { offset });
         }
+        for slot in self.log.iter().take(start.max(0) as usize).skip(self.judged_start as usize) {
+            if let Some(Stored::Value(value)) = slot.record {
+                let size = self.writes[value.0 as usize].size.unwrap_or(0);
+                self.most_bytes = self.most_bytes.saturating_sub(u64::from(size) + MOST_OVERHEAD);
+            }
+        }
+        if start > self.judged_start.max(self.deletable_before) && Some(self.most_bytes) < self.retention_bytes {
+            self.anomalies.push(Anomaly::DeletedEarly { offset: start - 1 });
+        }
         self.judged_start = self.judged_start.max(start);
     }
 
@@ -196,7 +211,7 @@ impl History {
         }
     }
 
-    /// A request to delete the records before `offset` is about to be sent. For retention by size, pass `i64::MAX`.
+    /// A request to delete the records before `offset` is about to be sent.
     pub fn may_delete_before(&mut self, offset: i64) {
         self.deletable_before = self.deletable_before.max(offset);
     }
@@ -204,6 +219,11 @@ impl History {
     /// Such a request has succeeded.
     pub fn deleted_before(&mut self, offset: i64) {
         self.raise(Gauge::Start, offset);
+    }
+
+    /// The oldest records may go at any age, as long as the rest come to this much.
+    pub fn retain_bytes(&mut self, bytes: u64) {
+        self.retention_bytes = Some(bytes);
     }
 
     /// Records that are sent from now on carry this timestamp.
@@ -313,7 +333,7 @@ impl History {
         };
         // Nothing is known of the age of a record that nobody saw.
         let has_expired = || self.expirable_before > 0 && self.log.get(offset as usize).is_none_or(may_expire);
-        offset < self.deletable_before || has_expired()
+        offset < self.deletable_before || self.retention_bytes.is_some() || has_expired()
     }
 
     fn compare(&mut self, gauge: Gauge, floor: i64, answer: i64) {

@@ -171,6 +171,18 @@ fn records_stay_until_they_are_old_or_deleted() {
     assert_eq!(anomalies(|history| history.start_offset(0, 1), &[A]), [DeletedEarly { offset: 0 }]);
 }
 
+#[test]
+fn retention_by_size_keeps_that_much() {
+    let mut history = History::new(TAG);
+    history.retain_bytes(1500);
+    for offset in 0..3 {
+        let (value, _) = history.send(0, 1000);
+        history.acknowledged(value, offset);
+    }
+    [1, 2].into_iter().for_each(|start| history.start_offset(0, start));
+    assert_eq!(history.take_anomalies(), [DeletedEarly { offset: 1 }]);
+}
+
 /// A key was given two values and then, if `deleted`, a tombstone. Each was acknowledged.
 fn overwritten(deleted: bool) -> History {
     let mut history = History::compacted(TAG);

@@ -51,6 +51,8 @@ const PATHS: [&str; 6] = ["", "", "journal", "manifest", "logs", "raft"];
 const SEGMENT_FILES: [&str; 3] = [".idx", ".log", ".log"];
 const START_FILES: [&str; 8] =
     ["journal", "journal", "manifest", "raft/log", "raft/snapshot", "raft.mark", "identity", "identity.copy"];
+/// What a node logs when it finds one of the latter damaged. Its repair would hide a crash that was not survived.
+const GIVING_UP: [&str; 2] = ["logs were moved to", "learns the metadata anew"];
 pub const SCRUB_INTERVAL: Duration = seconds(10);
 
 fn done((): ()) -> bool {
@@ -71,6 +73,8 @@ pub struct Nemesis<'a> {
     has_rot: bool,
     /// It may have one that only its next start will find.
     needs_restart: bool,
+    /// How often a node had given up its files by the last recovery.
+    given_up: usize,
 }
 
 impl<'a> Nemesis<'a> {
@@ -88,6 +92,7 @@ impl<'a> Nemesis<'a> {
             forgetful: None,
             has_rot: false,
             needs_restart: false,
+            given_up: 0,
         }
     }
 
@@ -119,12 +124,16 @@ impl<'a> Nemesis<'a> {
     /// Heals everything, and demands that the cluster recovers.
     pub async fn recover(&mut self) {
         self.cluster.heal();
-        if std::mem::take(&mut self.needs_restart) {
+        let was_damaged = std::mem::take(&mut self.needs_restart);
+        if was_damaged {
             self.cluster.nodes.iter().filter(|node| self.forgetful == Some(node.to_string())).for_each(|it| it.kill());
         }
         // A node whose write has just failed is about to halt, and slow work is still under way.
         self.cluster.sleep(seconds(2)).await;
         self.cluster.settle().await;
+        let given_up = GIVING_UP.iter().map(|words| self.cluster.world.logged(words)).sum();
+        let before = std::mem::replace(&mut self.given_up, given_up);
+        assert!(was_damaged || given_up == before, "a node took what a crash had left for damage");
         if std::mem::take(&mut self.has_rot) {
             self.cluster.sleep(SCRUB_INTERVAL + seconds(3)).await;
             self.cluster.settle().await;
@@ -152,9 +161,9 @@ impl<'a> Nemesis<'a> {
     fn rot_a_segment(&mut self, node: &Node) -> bool {
         let ending = self.pick(SEGMENT_FILES);
         // An index can be rebuilt without another replica.
-        let has_rot = ending == ".log" && self.may_forget(node) && self.flip_a_bit(node, ending);
+        let has_rot = ending == ".log" && self.may_forget(node) && self.damage(node, ending);
         self.has_rot |= has_rot;
-        has_rot || ending == ".idx" && self.flip_a_bit(node, ending)
+        has_rot || ending == ".idx" && self.damage(node, ending)
     }
 
     /// Only one between two recoveries, since some of these files are each other's spares.
@@ -162,7 +171,7 @@ impl<'a> Nemesis<'a> {
         let ending = self.pick(START_FILES);
         // Without sync, a crash elsewhere would leave no replica known to be complete, and that needs an operator.
         let needs_operator = !self.all_synced && matches!(ending, "journal" | "manifest");
-        if needs_operator || self.needs_restart || !self.may_forget(node) || !self.flip_a_bit(node, ending) {
+        if needs_operator || self.needs_restart || !self.may_forget(node) || !self.damage(node, ending) {
             return false;
         }
         self.needs_restart = true;
@@ -173,10 +182,22 @@ impl<'a> Nemesis<'a> {
         true
     }
 
-    fn flip_a_bit(&mut self, node: &Node, ending: &str) -> bool {
+    fn damage(&mut self, node: &Node, ending: &str) -> bool {
         let mut files = node.files();
         files.retain(|(path, size)| path.ends_with(ending) && !path.starts_with("damaged/") && *size > 0);
-        self.rng.choice(files).is_some_and(|(path, size)| done(node.flip_bit(&path, self.rng.u64(..8 * size))))
+        let Some((path, size)) = self.rng.choice(files) else { return false };
+        if self.rng.u32(..3) > 0 {
+            return done(node.flip_bit(&path, self.rng.u64(..8 * size)));
+        }
+        // A running node would halt at its next write to a file that has gone.
+        node.kill();
+        tracing::info!(target: "sortie_sim", "cutting or deleting {path} on {node}");
+        let disk = node.disk();
+        let damaged = match self.rng.bool() {
+            true => disk.open(&path).and_then(|file| file.set_size(self.rng.u64(..size)).and_then(|()| file.sync())),
+            false => disk.remove(&path).and_then(|()| disk.sync_dir(path.rsplit_once('/').map_or("", |(dir, _)| dir))),
+        };
+        done(damaged.unwrap())
     }
 
     /// A leader is left with records that nobody else has, or with a leadership that nobody else believes in.

@@ -17,6 +17,7 @@ const PATHS: &[(&str, &str)] = &[
     ("elections of a controller", "is now the controller"),
     ("elections of a leader", "takes over partition"),
     ("elections by comparing logs", "has the best log"),
+    ("files cut short or deleted", "cutting or deleting"),
     ("followers restarted at the leader's start", "begins again at offset"),
     ("halts after a failed write or sync", " halts: "),
     ("journal bypasses", "bypasses the journal"),

@@ -72,14 +72,17 @@ impl Log {
         let is_compacted = config("cleanup.policy").is_some_and(|policy| policy.contains("compact"));
         let mut rng = world.rng(&format!("{partition} of {:?}", partition.topic_id));
         let mut history = if is_compacted { History::compacted(rng.u32(..)) } else { History::new(rng.u32(..)) };
-        if config("retention.bytes").is_some() {
-            history.may_delete_before(i64::MAX);
+        let limit = |name| config(name).and_then(|limit| limit.parse::<i64>().ok()).filter(|&limit| limit >= 0);
+        match (limit("retention.bytes"), limit("retention.ms")) {
+            (Some(bytes), None) => history.retain_bytes(bytes as u64),
+            (Some(_), Some(_)) => history.may_delete_before(i64::MAX),
+            (None, _) => {}
         }
         Self {
             partition,
             client: client.clone(),
             world: world.clone(),
-            retention_ms: config("retention.ms").and_then(|ms| ms.parse().ok()).filter(|&ms| ms >= 0),
+            retention_ms: limit("retention.ms"),
             keys: is_compacted.then(|| Arc::new(Mutex::new((rng, 0)))),
             history: Arc::new(Mutex::new(history)),
             writers: Arc::default(),

@@ -5,7 +5,7 @@ use sortie_protocol::messages::DeleteRecordsRequest;
 use sortie_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 
 use crate::faults::Stage;
-use crate::harness::{Worker, assert_retriable, read, watch_the_ends, write_idempotently};
+use crate::harness::{Log, Worker, assert_retriable, read, watch_the_ends, write_idempotently};
 
 pub async fn plain(stage: &mut Stage<'_>) {
     let partitions = stage.rng.i32(1..3);
@@ -15,7 +15,7 @@ pub async fn plain(stage: &mut Stage<'_>) {
 pub async fn expiring(stage: &mut Stage<'_>) {
     let retention = stage.rng.choice([("retention.bytes", "20000"), ("retention.ms", "5000")]).unwrap();
     let log = stage.topic("expiring", 1, &[retention, ("segment.ms", "2000")]).await.remove(0);
-    stage.spawn_usual(&log);
+    spawn_mostly_certain(stage, &log);
 }
 
 pub async fn deleted_on_request(stage: &mut Stage<'_>) {
@@ -36,13 +36,17 @@ pub async fn compacted(stage: &mut Stage<'_>) {
         configs.push(("retention.ms", "15000"));
     }
     let log = stage.topic("compacted", 1, &configs).await.remove(0);
-    // A tombstone whose outcome is unknown excuses the loss of its key, so most seeds have none.
+    spawn_mostly_certain(stage, &log);
+}
+
+/// A write whose outcome stays unknown can excuse a loss, as a tombstone or by its size. So most seeds have none.
+fn spawn_mostly_certain(stage: &mut Stage, log: &Log) {
     if stage.rng.u32(..4) == 0 {
-        return stage.spawn_usual(&log);
+        return stage.spawn_usual(log);
     }
-    stage.spawn(&log, write_idempotently);
-    stage.spawn(&log, read);
-    stage.spawn(&log, watch_the_ends);
+    stage.spawn(log, write_idempotently);
+    stage.spawn(log, read);
+    stage.spawn(log, watch_the_ends);
 }
 
 async fn delete_records(mut worker: Worker) {
