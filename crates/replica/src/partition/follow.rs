@@ -85,6 +85,7 @@ impl Partition {
     }
 
     pub(crate) fn restart(&self, epoch: LeaderEpoch, beginning: Beginning) {
+        tracing::debug!("partition {} begins again at offset {}", self.id, beginning.start);
         self.following(epoch, |log| log.reset(beginning));
     }
 }
