@@ -226,7 +226,8 @@ fn registration(node: &Node, arrival: &Arrival) -> Registration {
     let identity = node.identity.lock().clone();
     let is_nameless = identity.incident.is_some_and(|incident| incident.is_nameless);
     let takes_over = is_nameless && may_take_over(node, &image, &peer);
-    let has_replicas = !node.logs.is_empty() && !takes_over;
+    // A disk that knows its name but is unknown to the cluster may be new, and damaged before it ever registered.
+    let has_replicas = (!node.logs.is_empty() || (is_nameless && node.logs.has_damaged())) && !takes_over;
     Registration {
         disk: node.disk,
         former: identity.former,

@@ -69,6 +69,8 @@ pub trait LocalLogs: Send + Sync {
     fn end(&self, partition: PartitionId) -> Option<LogEnd>;
     /// There is no replica on this disk.
     fn is_empty(&self) -> bool;
+    /// Storage was moved aside, which may or may not hold replicas.
+    fn has_damaged(&self) -> bool;
 }
 
 pub struct Startup {

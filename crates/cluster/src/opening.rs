@@ -52,7 +52,7 @@ async fn open_nameless(
         let identity = Identity { founding, ..Identity::default() };
         return start_over(host, has_peers, identity, Incident { cause, is_nameless: true }, copies).await;
     }
-    if !logs.is_empty() {
+    if !logs.is_empty() || logs.has_damaged() {
         return Err(StartError::Nameless(cause));
     }
     // The log is made before the identity, so an empty one is no sign of a loss.

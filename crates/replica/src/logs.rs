@@ -62,6 +62,10 @@ impl LocalLogs for Logs {
     }
 
     fn is_empty(&self) -> bool {
-        self.by_partition.lock().is_empty() && self.quarantine.is_empty()
+        self.by_partition.lock().is_empty()
+    }
+
+    fn has_damaged(&self) -> bool {
+        !self.quarantine.is_empty()
     }
 }

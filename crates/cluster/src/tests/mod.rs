@@ -38,6 +38,10 @@ impl LocalLogs for Logs {
         Some(LogEnd::default())
     }
 
+    fn has_damaged(&self) -> bool {
+        false
+    }
+
     fn is_empty(&self) -> bool {
         !self.held.load(Ordering::Relaxed)
     }

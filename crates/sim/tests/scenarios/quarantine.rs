@@ -168,3 +168,18 @@ fn d5_a_lone_node_refuses_to_start_and_changes_nothing() {
         assert_eq!(names(node, ""), before);
     });
 }
+
+#[test]
+fn d5_a_new_disk_that_is_damaged_before_it_has_registered_still_joins() {
+    run(Setup::nodes(3).seeds(1), async |cluster| {
+        let (log, [_, _, node]) = cluster.trio(&[]).await;
+        log.write(3).await;
+        node.wipe();
+        cluster.isolate(node);
+        node.start();
+        cluster.sleep(seconds(1)).await;
+        node.kill();
+        damage_manifest(node, &mut cluster.world.rng("damage"));
+        cluster.verify().await;
+    });
+}
