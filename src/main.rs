@@ -1,9 +1,11 @@
 //! The `sortie` command. It owns what belongs to the process: arguments, the runtime, signals and the log.
 
+mod bench;
 mod dev;
 mod exposure;
 mod inspect;
 mod logging;
+mod open_files;
 mod options;
 mod repair;
 mod serve;
@@ -29,6 +31,8 @@ enum Command {
     Serve(serve::Serve),
     /// Run a cluster of three nodes on this machine
     Dev(dev::Dev),
+    /// Load a Kafka-compatible cluster, measure it, and check that all that was written is read
+    Bench(bench::Bench),
     /// List, print and check what a data directory holds, without changing it
     Inspect(inspect::Inspect),
     /// Salvage what is left in a damaged data directory, when no other node can help
@@ -46,6 +50,7 @@ fn main() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(serve) => serve.run(),
         Command::Dev(dev) => dev.run(),
+        Command::Bench(bench) => bench.run(),
         Command::Inspect(inspect) => inspect.run(),
         Command::Repair(repair) => repair.run(),
     };

@@ -4,7 +4,6 @@ use std::net::{Ipv4Addr, SocketAddr};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow, bail};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sortie_broker::Node;
 use sortie_config::Settings;
 use sortie_host::Host;
@@ -12,7 +11,7 @@ use sysinfo::{ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::options::Options;
 use crate::signals::Signals;
-use crate::{exposure, logging};
+use crate::{exposure, logging, open_files};
 
 #[derive(clap::Args)]
 pub struct Serve {
@@ -28,8 +27,7 @@ impl Serve {
         let (mut settings, notes) = self.options.settings()?;
         logging::start(&settings.log_level);
         notes.iter().for_each(|note| tracing::warn!("{note}"));
-        raise_open_file_limit();
-        settings.open_file_limit = getrlimit(Resource::Nofile).current;
+        settings.open_file_limit = open_files::raise_limit();
         if self.supervised {
             std::thread::Builder::new().name("supervisor".into()).spawn(|| {
                 _ = std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
@@ -122,14 +120,4 @@ fn memory_limit() -> Option<u64> {
     system.refresh_processes_specifics(ProcessesToUpdate::Some(&[me]), false, ProcessRefreshKind::nothing());
     let group = system.process(me).and_then(|process| process.cgroup_limits()).or_else(|| system.cgroup_limits());
     Some(group.map_or(system.total_memory(), |limits| limits.total_memory)).filter(|&bytes| bytes > 0)
-}
-
-/// The usual soft limit of 1,024 is too few for a node's connections and segments.
-fn raise_open_file_limit() {
-    let Rlimit { current, maximum } = getrlimit(Resource::Nofile);
-    // macOS calls its hard limit infinite, and then refuses more than 10,240.
-    let mut higher = [maximum, Some(10_240)].into_iter().filter(|limit| limit.is_none() || *limit > current);
-    if current.is_some() {
-        higher.any(|current| setrlimit(Resource::Nofile, Rlimit { current, maximum }).is_ok());
-    }
 }

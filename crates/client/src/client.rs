@@ -36,15 +36,19 @@ impl Client {
         Connection::open(&self.host, address, self.timeout).await
     }
 
-    /// Asks the first bootstrap broker that answers. They take turns, so a retry escapes one that is out of date.
+    /// Asks the first bootstrap broker that answers.
     pub async fn call<R: Request>(&self, request: &R) -> Result<R::Response, Error> {
+        self.connect_to_any().await?.call(request).await
+    }
+
+    /// The bootstrap brokers take turns, so a retry escapes one that is out of date.
+    pub async fn connect_to_any(&self) -> Result<Connection, Error> {
         let mut untried = self.bootstrap.len();
         loop {
             untried -= 1;
             match self.connect(&self.bootstrap[self.turn.fetch_add(1, Relaxed) % self.bootstrap.len()]).await {
-                Ok(mut connection) => return connection.call(request).await,
-                Err(error) if untried == 0 => return Err(error),
-                Err(_) => {}
+                Err(_) if untried > 0 => {}
+                outcome => return outcome,
             }
         }
     }
@@ -67,9 +71,7 @@ impl Client {
         let leader = state.and_then(|state| response.brokers.iter().find(|broker| broker.node_id == state.leader_id));
         let leader =
             leader.ok_or_else(|| ApiError::new(ErrorCode::LeaderNotAvailable, format!("{partition} has no leader")))?;
-        let ipv6 = leader.host.contains(':');
-        let host = if ipv6 { format!("[{}]", leader.host) } else { leader.host.to_string() };
-        self.connect(&format!("{host}:{}", leader.port)).await
+        self.connect(&address(&leader.host, leader.port)).await
     }
 
     /// Asks about one topic without creating it.
@@ -101,7 +103,13 @@ impl Client {
         Ok(())
     }
 
-    pub(crate) fn broker_timeout_ms(&self) -> i32 {
+    /// How long a broker may take over a request.
+    pub fn broker_timeout_ms(&self) -> i32 {
         i32::try_from(self.timeout.as_millis() / 2).unwrap_or(i32::MAX)
     }
+}
+
+/// A broker's `HOST:PORT`.
+pub fn address(host: &str, port: i32) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }

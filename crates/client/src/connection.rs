@@ -1,13 +1,17 @@
 //! One connection to one broker.
 
+use std::future::poll_fn;
 use std::io::{self, ErrorKind};
 use std::marker::PhantomData;
+use std::pin::{Pin, pin};
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use sortie_host::{Frames, Host, Output, Writer};
 use sortie_protocol::messages::ApiVersionsRequest;
 use sortie_protocol::messages::api_versions_response::ApiVersion;
 use sortie_protocol::wire::{self, Request};
+use tokio::time::Sleep;
 
 use crate::Error;
 
@@ -19,6 +23,9 @@ pub struct Connection {
     host: Host,
     address: String,
     timeout: Duration,
+    /// One timer serves every wait, since putting it off costs far less than starting another.
+    deadline: Pin<Box<Sleep>>,
+    waiting: bool,
     frames: Frames,
     writer: Writer,
     output: Output,
@@ -36,11 +43,14 @@ pub struct Pending<R> {
 impl Connection {
     /// Connects and learns the broker's versions. `timeout` bounds that, and each later send or receive.
     pub async fn open(host: &Host, address: &str, timeout: Duration) -> Result<Self, Error> {
-        let stream = within(host, address, timeout, host.connect(address)).await?;
+        let stream = host.timeout(timeout, host.connect(address)).await.unwrap_or(Err(ErrorKind::TimedOut.into()));
+        let stream = stream.map_err(|cause| Error::Network { address: address.to_owned(), cause })?;
         let mut connection = Self {
             host: host.clone(),
             address: address.to_owned(),
             timeout,
+            deadline: Box::pin(host.sleep(timeout)),
+            waiting: false,
             frames: Frames::new(stream.reader, LARGEST_RESPONSE),
             writer: stream.writer,
             output: Output::default(),
@@ -68,21 +78,47 @@ impl Connection {
     }
 
     pub async fn send_at<R: Request>(&mut self, version: i16, request: &R) -> Result<Pending<R>, Error> {
-        let correlation_id = self.last_correlation_id.wrapping_add(1);
-        self.last_correlation_id = correlation_id;
         self.output.clear();
-        self.output.framed(|out| wire::encode_request(out.bytes(), correlation_id, version, CLIENT_ID, request))?;
-        within(&self.host, &self.address, self.timeout, self.writer.send(&mut self.output)).await?;
-        Ok(Pending { correlation_id, version, request: PhantomData })
+        let (pending, _) = self.queue(version, request)?;
+        self.waiting = false;
+        poll_fn(|cx| self.poll_flush(cx)).await?;
+        Ok(pending)
     }
 
     pub async fn receive<R: Request>(&mut self, pending: Pending<R>) -> Result<R::Response, Error> {
-        let next = async { self.frames.next().await?.ok_or(ErrorKind::UnexpectedEof.into()) };
-        let frame = within(&self.host, &self.address, self.timeout, next).await?;
-        match wire::decode_response::<R>(frame, pending.version)? {
+        self.waiting = false;
+        poll_fn(|cx| self.poll_receive(cx, &pending)).await
+    }
+
+    /// Encodes a request for [`Connection::poll_flush`] to send. Its bytes may be patched until then.
+    pub fn queue<R: Request>(&mut self, version: i16, request: &R) -> Result<(Pending<R>, &mut [u8]), Error> {
+        let correlation_id = self.last_correlation_id.wrapping_add(1);
+        self.last_correlation_id = correlation_id;
+        let start = self.output.bytes().len();
+        self.output.framed(|out| wire::encode_request(out.bytes(), correlation_id, version, CLIENT_ID, request))?;
+        Ok((Pending { correlation_id, version, request: PhantomData }, &mut self.output.bytes()[start..]))
+    }
+
+    pub fn poll_flush(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        if self.output.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        let sent = self.writer.poll_send(cx, &mut self.output);
+        self.in_time(cx, sent)
+    }
+
+    pub fn poll_receive<R: Request>(
+        &mut self,
+        cx: &mut Context<'_>,
+        pending: &Pending<R>,
+    ) -> Poll<Result<R::Response, Error>> {
+        let frame = pin!(self.frames.next()).poll(cx);
+        let frame = frame.map(|frame| frame?.ok_or_else(|| ErrorKind::UnexpectedEof.into()));
+        let frame = ready!(self.in_time(cx, frame))?;
+        Poll::Ready(match wire::decode_response::<R>(frame, pending.version)? {
             (id, response) if id == pending.correlation_id => Ok(response),
             (id, _) => Err(Error::Protocol(format!("answered request {id} in place of {}", pending.correlation_id))),
-        }
+        })
     }
 
     /// The newest version of a request that both sides know.
@@ -93,14 +129,20 @@ impl Connection {
         let version = self.served.iter().find(|api| api.api_key == R::KEY).and_then(shared);
         version.ok_or_else(|| Error::Protocol(format!("serves no version of request {} that we know", R::KEY)))
     }
-}
 
-async fn within<T>(
-    host: &Host,
-    address: &str,
-    timeout: Duration,
-    work: impl Future<Output = io::Result<T>>,
-) -> Result<T, Error> {
-    let result = host.timeout(timeout, work).await.unwrap_or_else(|_| Err(ErrorKind::TimedOut.into()));
-    result.map_err(|cause| Error::Network { address: address.to_owned(), cause })
+    /// Fails a wait that has lasted for the whole timeout.
+    fn in_time<T>(&mut self, cx: &mut Context<'_>, progress: Poll<io::Result<T>>) -> Poll<Result<T, Error>> {
+        let result = match progress {
+            Poll::Ready(result) => result,
+            Poll::Pending => {
+                if !std::mem::replace(&mut self.waiting, true) {
+                    self.deadline.as_mut().reset(self.host.now() + self.timeout);
+                }
+                ready!(self.deadline.as_mut().poll(cx));
+                Err(ErrorKind::TimedOut.into())
+            }
+        };
+        self.waiting = false;
+        Poll::Ready(result.map_err(|cause| Error::Network { address: self.address.clone(), cause }))
+    }
 }

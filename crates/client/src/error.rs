@@ -39,7 +39,7 @@ impl Error {
         matches!(self, Self::Network { .. }) || self.code().is_some_and(|code| code.is_retriable())
     }
 
-    pub(crate) fn missing(what: &str) -> Self {
+    pub fn missing(what: &str) -> Self {
         Self::Protocol(format!("left {what} out of its answer"))
     }
 }

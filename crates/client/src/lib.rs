@@ -9,9 +9,9 @@ mod partition;
 mod producer;
 mod reader;
 
-pub use client::Client;
+pub use client::{Client, address};
 pub use connection::{Connection, Pending};
 pub use error::Error;
-pub use partition::{Acks, Fetched, Partition, Record};
-pub use producer::Producer;
+pub use partition::{Acks, Edge, Fetched, Partition, Record};
+pub use producer::{MOST_IN_FLIGHT, Producer};
 pub use reader::Reader;

@@ -13,8 +13,13 @@ use sortie_protocol::{Offset, Timestamp, TopicId, batch};
 use crate::{Connection, Error, Pending};
 
 const FETCH_BYTES: i32 = 1 << 20;
-/// In ListOffsets, the time that stands for the end of the log.
-const LATEST: i64 = -1;
+
+/// An end of a log, as the time that stands for it in ListOffsets.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Edge {
+    Start = -2,
+    End = -1,
+}
 
 /// Carries the topic's name and its id, since which one a request uses depends on its version.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -104,12 +109,22 @@ impl Connection {
 
     /// The offset that the next committed record will have.
     pub async fn end_offset(&mut self, partition: &Partition) -> Result<Offset, Error> {
-        let wanted = ListOffsetsPartition::default().with_partition_index(partition.index).with_timestamp(LATEST);
-        let topic = ListOffsetsTopic::default().with_name(partition.topic_name()).with_partitions(vec![wanted]);
+        Ok(only(self.offsets(&partition.topic, &[partition.index], Edge::End).await?)?.1)
+    }
+
+    /// Where each of these partitions, which the broker leads, starts or ends.
+    pub async fn offsets(&mut self, topic: &str, indexes: &[i32], edge: Edge) -> Result<Vec<(i32, Offset)>, Error> {
+        let wanted = |&index| ListOffsetsPartition::default().with_partition_index(index).with_timestamp(edge as i64);
+        let topic = ListOffsetsTopic::default()
+            .with_name(TopicName(topic.to_owned().into()))
+            .with_partitions(indexes.iter().map(wanted).collect());
         let request = ListOffsetsRequest::default().with_replica_id((-1).into()).with_topics(vec![topic]);
-        let answer = only(only(self.call(&request).await?.topics)?.partitions)?;
-        Error::check(answer.error_code, None)?;
-        Ok(Offset(answer.offset))
+        let answers = only(self.call(&request).await?.topics)?.partitions;
+        answers.iter().try_for_each(|answer| Error::check(answer.error_code, None))?;
+        if answers.len() != indexes.len() {
+            return Err(Error::missing("a partition"));
+        }
+        Ok(answers.iter().map(|answer| (answer.partition_index, Offset(answer.offset))).collect())
     }
 }
 

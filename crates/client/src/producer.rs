@@ -10,7 +10,7 @@ use sortie_protocol::{Offset, ProducerEpoch, ProducerId};
 use crate::{Acks, Client, Connection, Error, Partition, Pending};
 
 /// A broker recognises a retry of only this many of a producer's latest batches.
-const MOST_IN_FLIGHT: usize = 5;
+pub const MOST_IN_FLIGHT: usize = 5;
 
 /// Writes each batch once and in order, whatever is lost or retried on the way.
 pub struct Producer {
@@ -27,17 +27,20 @@ struct Leader {
     in_flight: VecDeque<Pending<ProduceRequest>>,
 }
 
+impl Connection {
+    /// Asks for the id of a new idempotent producer.
+    pub async fn new_producer(&mut self) -> Result<batch::Producer, Error> {
+        let response = self.call(&InitProducerIdRequest::default().with_transactional_id(None)).await?;
+        Error::check(response.error_code, None)?;
+        let (id, epoch) = (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch));
+        Ok(batch::Producer { id, epoch, first_sequence: 0 })
+    }
+}
+
 impl Producer {
     /// Waits until the cluster issues a producer id.
     pub async fn new(client: &Client, partition: &Partition) -> Result<Self, Error> {
-        let request = InitProducerIdRequest::default().with_transactional_id(None);
-        let issue = || async {
-            let response = client.call(&request).await?;
-            Error::check(response.error_code, None)?;
-            let (id, epoch) = (ProducerId(response.producer_id.0), ProducerEpoch(response.producer_epoch));
-            Ok(batch::Producer { id, epoch, first_sequence: 0 })
-        };
-        let next = client.retry(issue).await?;
+        let next = client.retry(|| async { client.connect_to_any().await?.new_producer().await }).await?;
         Ok(Self {
             client: client.clone(),
             partition: partition.clone(),

@@ -1,5 +1,7 @@
 //! The fixed part at the front of a batch.
 
+mod reissue;
+
 use bytes::{Buf, BufMut};
 
 use super::{BatchError, Checked, Codec};
