@@ -2,6 +2,7 @@
 #![allow(clippy::disallowed_methods, clippy::disallowed_types, reason = "tests are not on the server's path")]
 
 mod bad_input;
+mod bench;
 mod clients;
 mod failures;
 mod faults;

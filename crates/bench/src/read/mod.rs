@@ -3,6 +3,8 @@
 mod check;
 mod group;
 mod session;
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

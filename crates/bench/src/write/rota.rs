@@ -39,8 +39,11 @@ impl Rota {
         };
         let mut later = BinaryHeap::from_iter(partitions.iter().map(place));
         let pace = plan.rate.map(|rate| {
-            let between_batches = 1e6 * plan.batch_records as f64 / rate as f64;
-            ((producer * width) as f64 * between_batches, plan.producers as f64 * between_batches)
+            let between = 1e6 * (plan.batch_records * plan.producers) as f64 / rate as f64;
+            // A request takes this many turns to fill. The first is full at the start, and producers are staggered.
+            let filling = ((width - 1) * round) as f64 / partitions.len() as f64;
+            let stagger = (1.0 + filling) * producer as f64 / plan.producers as f64;
+            ((stagger - filling) * between, between)
         });
         let next = (0..width).filter_map(|_| later.pop()).map(|place| place.0).collect();
         Self { next, later, round: round as u64, pace }
@@ -54,7 +57,7 @@ impl Rota {
     /// With a rate, how long after the start the next request is due: at the turn of its last batch.
     pub fn due(&self) -> Option<Micros> {
         let (first, between) = self.pace?;
-        Some((first + self.next.last()?.turn as f64 * between) as Micros)
+        Some((first + self.next.last()?.turn as f64 * between).max(0.0) as Micros)
     }
 
     /// Makes the batches of the next request.
@@ -69,5 +72,78 @@ impl Rota {
     /// Each partition, with the number of batches made for it.
     pub fn made(&self) -> impl Iterator<Item = (i32, u64)> {
         self.next.iter().chain(self.later.iter().map(|place| &place.0)).map(|place| (place.partition, place.made))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn plan(producers: usize, request_batches: usize, rate: Option<usize>) -> Plan {
+        Plan {
+            brokers: Vec::new(),
+            topic: None,
+            partitions: 0,
+            replicas: None,
+            topic_config: Vec::new(),
+            producers,
+            in_flight: 1,
+            request_batches,
+            batch_records: 2,
+            record_bytes: 8,
+            acks: crate::Acks::All,
+            rate,
+            readers: 0,
+            commit: false,
+            behind: None,
+            warmup: Default::default(),
+            duration: Default::default(),
+            threads: 1,
+            pids: Vec::new(),
+            open_file_limit: None,
+        }
+    }
+
+    /// The batches that are due in the first second.
+    fn first_second(mut rota: Rota) -> Vec<Batch> {
+        let mut batches = Vec::new();
+        while let Some(due) = rota.due().filter(|&due| due < 1_000_000) {
+            rota.take(due, &mut batches);
+        }
+        batches
+    }
+
+    #[test]
+    fn the_requests_of_all_lanes_are_evenly_spaced() {
+        let (plan, mut dues) = (plan(4, 1, Some(2000)), Vec::new());
+        for producer in 0..4 {
+            for partitions in [&[0, 3, 4][..], &[1], &[2, 5, 6]] {
+                dues.extend(first_second(Rota::new(&plan, producer, partitions, &[0; 7])).iter().map(|it| it.due));
+            }
+        }
+        dues.sort();
+        assert_eq!(dues, Vec::from_iter((0..1_000_000).step_by(1000)));
+    }
+
+    #[test]
+    fn wide_requests_keep_to_the_rate_from_the_start() {
+        let (plan, partitions) = (plan(125, 8, Some(1000)), Vec::from_iter(0..40));
+        let lane = |producer| first_second(Rota::new(&plan, producer, &partitions, &[0; 40])).len();
+        assert_eq!((0..125).map(lane).sum::<usize>(), 504);
+    }
+
+    #[test]
+    fn a_partition_that_fell_behind_is_owed_its_turns() {
+        let batches = first_second(Rota::new(&plan(1, 1, Some(12)), 0, &[0, 1], &[2, 0]));
+        let order = Vec::from_iter(batches.iter().map(|batch| (batch.partition, batch.number)));
+        assert_eq!(order, [(1, 0), (1, 1), (0, 2), (1, 2)]);
+    }
+
+    #[test]
+    fn producers_start_apart_and_no_request_names_a_partition_twice() {
+        let (mut rota, mut batches) = (Rota::new(&plan(2, 3, None), 1, &[0, 1, 2, 3], &[9, 0, 0, 0]), Vec::new());
+        (0..2).for_each(|_| rota.take(0, &mut batches));
+        assert_eq!(Vec::from_iter(batches.iter().map(|batch| batch.partition)), [2, 3, 0, 1, 2, 3]);
+        assert_eq!(Rota::new(&plan(1, 64, None), 0, &[0, 1], &[0; 4]).width(), 2);
     }
 }
