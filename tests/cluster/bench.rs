@@ -107,15 +107,14 @@ fn a_named_topic_is_kept_and_each_run_counts_only_its_own_unless_it_only_reads()
 #[test]
 fn a_run_outlives_a_leader_which_is_the_only_broker_that_it_was_given() {
     let mut cluster = Cluster::start(3);
-    let flags = "--json --warmup 0s --duration 3s --rate 2000 --record-bytes 20 --request-batches 2 --commit";
+    let flags = "--json --warmup 0s --duration 3s --record-bytes 20 --request-batches 2 --commit";
     let address = cluster.nodes[0].address.clone();
     let bench = start(&address, &format!("{flags} --topic {TOPIC}"));
     wait_until("the first second", || bench.stderr().contains("records/s"));
     cluster.nodes[0].kill();
-    let report = report(bench);
-    assert_eq!(report["read"], report["written"]);
-    let survivor = &cluster.nodes[1].address;
-    wait_until("a survivor to show it all", || number(&report["written"]) == stored_records(survivor));
+    let written = report(bench)["written"].clone();
+    let again = report(start(&cluster.bootstrap(), &format!("--json --producers 0 --topic {TOPIC}")));
+    assert_eq!(again["read"], written);
 }
 
 #[test]

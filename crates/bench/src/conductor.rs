@@ -100,7 +100,7 @@ async fn readers(shared: &Arc<Shared>, admin: &Admin, producers: &[Option<Produc
         }
         Ok(Arc::new(Reader::new(shared.clone(), number, ids.clone(), group)))
     };
-    stream::iter(0..shared.plan.readers).map(|number| reader(number)).buffered(GROUPS_AT_ONCE).try_collect().await
+    stream::iter(0..shared.plan.readers).map(reader).buffered(GROUPS_AT_ONCE).try_collect().await
 }
 
 impl Conductor {
