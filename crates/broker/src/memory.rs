@@ -15,8 +15,6 @@ pub(crate) struct Memory {
     pub largest_request: usize,
     /// For replies, fetch sessions and requests that wait.
     pub pool: Arc<Pool>,
-    /// What an open segment in a reply counts as in the pool, which so bounds their number too.
-    pub per_file: usize,
     /// Turns at decompressing a large batch.
     pub decompressions: Arc<Semaphore>,
 }
@@ -24,12 +22,10 @@ pub(crate) struct Memory {
 impl Memory {
     pub fn new(settings: &Settings) -> Self {
         let shares = settings.memory_shares();
-        let files = settings.open_file_limit.map_or(usize::MAX, |limit| (limit / 4).max(1) as usize);
         Self {
             requests: Budget::new(shares.requests),
             largest_request: shares.largest_request,
             pool: Pool::new(shares.replies),
-            per_file: (shares.replies / files).max(64 << 10),
             decompressions: Arc::new(Semaphore::new((shares.decompression / LARGE_BATCH).max(1))),
         }
     }

@@ -68,7 +68,11 @@ impl Node {
         host.blocking(Queue::Metadata, |disk| disk.lock()).await.map_err(unusable)?;
         let clients = listen(&host, &settings.listen, "--listen").await?;
         let peer_listener = listen(&host, &settings.peer_listen, "--peer-listen").await?;
-        let options = Options { journal_bytes: settings.journal_bytes, tail_bytes: settings.memory_shares().tails };
+        let options = Options {
+            journal_bytes: settings.journal_bytes,
+            tail_bytes: settings.tail_bytes,
+            most_tail_bytes: settings.memory_shares().tails,
+        };
         let can_refill = !settings.peers.is_empty();
         let (storage, quarantine) = Quarantine::open(&host, options, can_refill).await.map_err(unusable)?;
         let logs = Logs::new(storage, quarantine);

@@ -56,7 +56,11 @@ impl Repair {
             leave: if self.force { BTreeSet::new() } else { leave },
         };
         let settings = Settings::default();
-        let options = Options { journal_bytes: settings.journal_bytes, tail_bytes: settings.memory_shares().tails };
+        let options = Options {
+            journal_bytes: settings.journal_bytes,
+            tail_bytes: settings.tail_bytes,
+            most_tail_bytes: settings.memory_shares().tails,
+        };
         let mut findings = Vec::new();
         let outcome = salvage::run(host, options, request, &mut findings).await;
         let name = |id: &PartitionId| match metadata.image.topic(id.topic) {

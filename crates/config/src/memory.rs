@@ -33,7 +33,7 @@ impl Settings {
             total,
             requests: eighth,
             largest_request: self.socket_request_max_bytes.min(2 * eighth),
-            tails: self.tail_bytes.min(eighth),
+            tails: eighth,
             replies: 3 * eighth,
             decompression: eighth,
             cleaner_map: self.cleaner_map_bytes.min(2 * eighth),

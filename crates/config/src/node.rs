@@ -108,8 +108,8 @@ table! {
         scrub_bytes_per_second: u64, "log.scrub.bytes.per.second" = "8388608", bytes(1, LONG);
         /// How much the journal holds between checkpoints. More means fewer checkpoints and a longer recovery.
         journal_bytes: u64, "journal.bytes" = "268435456", bytes(MIB, LONG);
-        /// The memory for the newest records of all partitions, from which most reads are served, unless an eighth of
-        /// inflight.memory.bytes is less.
+        /// The memory for the newest records of all partitions, from which most reads are served. When that is short,
+        /// each active partition adds 16 KiB. At most an eighth of inflight.memory.bytes is used.
         tail_bytes: usize, "tail.bytes" = "50331648", bytes(256 * KIB, LONG);
         /// The threads that serve clients and replication. 0 means half of the cores, and at least one.
         network_threads: usize, "num.network.threads" = "0", count(0, 1024);

@@ -4,6 +4,8 @@
 #![allow(unsafe_code)]
 
 use std::alloc::{self, Layout};
+use std::io;
+use std::mem::MaybeUninit;
 use std::ops::{Deref, Range};
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -69,6 +71,24 @@ impl Buffer {
         rest
     }
 
+    /// Lends the room to `read`, and appends at most `most` of the bytes that it has put at the start of that. Returns
+    /// how many.
+    pub(crate) fn fill(
+        &mut self,
+        most: usize,
+        read: impl FnOnce(&mut [MaybeUninit<u8>]) -> io::Result<&mut [u8]>,
+    ) -> io::Result<usize> {
+        let room = self.room();
+        let Slice { allocation, range } = &mut self.filled;
+        // SAFETY: the room lies inside the allocation, past every slice that was handed out.
+        let room = unsafe { std::slice::from_raw_parts_mut(allocation.start.add(range.end).as_ptr().cast(), room) };
+        let (start, most) = (room.as_ptr(), most.min(room.len()));
+        let bytes = read(room)?;
+        assert_eq!(bytes.as_ptr(), start.cast(), "the bytes are not in the buffer");
+        range.end += bytes.len().min(most);
+        Ok(bytes.len().min(most))
+    }
+
     /// Empties the buffer for another use, unless a slice of it is still alive.
     pub fn reset(&mut self) -> bool {
         let unshared = Arc::get_mut(&mut self.filled.allocation).is_some();
@@ -106,13 +126,24 @@ impl Slice {
         let range = self.range.start + range.start..self.range.start + range.end;
         Slice { allocation: self.allocation.clone(), range }
     }
+
+    /// Takes in that part of `other`, if it comes straight after this in the same buffer.
+    pub fn join(&mut self, other: &Slice, part: Range<usize>) -> bool {
+        assert!(part.start <= part.end && part.end <= other.range.len(), "slice out of bounds");
+        let adjoins =
+            Arc::ptr_eq(&self.allocation, &other.allocation) && self.range.end == other.range.start + part.start;
+        if adjoins {
+            self.range.end += part.len();
+        }
+        adjoins
+    }
 }
 
 impl Deref for Slice {
     type Target = [u8];
 
     fn deref(&self) -> &[u8] {
-        // SAFETY: the range was initialised by `append` and is not written again while this slice lives.
+        // SAFETY: the range was initialised by its `Buffer` and is not written again while this slice lives.
         unsafe { std::slice::from_raw_parts(self.allocation.start.add(self.range.start).as_ptr(), self.range.len()) }
     }
 }

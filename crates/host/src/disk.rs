@@ -2,8 +2,9 @@
 
 use std::io::{self, ErrorKind};
 use std::ops::Range;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+
+use crate::Buffer;
 
 /// Paths are relative to the data directory, which is `""`, with `/` between their parts. A new, renamed or removed
 /// entry survives a power cut only once its directory is synced.
@@ -22,10 +23,20 @@ pub trait Disk: Send + Sync + 'static {
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_dir(&self, dir: &str) -> io::Result<()>;
 
+    /// Syncs each of these that exists. All are under `top`, and the files' unsynced writes were uncached whole blocks.
+    fn sync_all(&self, _top: &str, files: &[String], dirs: &[String]) -> io::Result<()> {
+        sync_each(self, files, dirs)
+    }
+
     /// Of the file system that holds the directory, if it has a size.
     fn space(&self) -> io::Result<Option<Space>> {
         Ok(None)
     }
+}
+
+pub(crate) fn sync_each(disk: &(impl Disk + ?Sized), files: &[String], dirs: &[String]) -> io::Result<()> {
+    let synced = files.iter().map(|path| disk.open(path)?.sync()).chain(dirs.iter().map(|dir| disk.sync_dir(dir)));
+    synced.filter(|result| !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)).collect()
 }
 
 /// In bytes.
@@ -53,14 +64,11 @@ pub trait File: Send + Sync + 'static {
         Ok(())
     }
 
-    /// Brings the range into the page cache, so that sending it does not wait for the disk.
-    fn load(&self, _range: Range<u64>) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// The descriptor for `sendfile`, if this is a real file.
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        None
+    /// Appends the range to `buffer`, which has room for it, or fails with `UnexpectedEof`. With `uncached` it goes
+    /// past the page cache, if the range and the room both start at a block.
+    fn read_to(&self, range: Range<u64>, buffer: &mut Buffer, _uncached: bool) -> io::Result<()> {
+        let mut bytes = vec![0; (range.end - range.start) as usize];
+        self.read_at(range.start, &mut bytes).map(|()| _ = buffer.append(&bytes))
     }
 }
 

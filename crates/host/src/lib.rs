@@ -46,6 +46,10 @@ pub trait Platform: Send + Sync + 'static {
     fn dedicated(self: Arc<Self>, name: &str) -> Arc<dyn Platform>;
     /// Runs `work` some time later, whether or not anyone still waits for it.
     fn run_blocking(&self, queue: Queue, work: Box<dyn FnOnce() + Send>);
+    /// The same, or else at once on the calling thread.
+    fn run_briefly(&self, queue: Queue, work: Box<dyn FnOnce() + Send>) {
+        self.run_blocking(queue, work);
+    }
     fn disk(&self) -> &Arc<dyn Disk>;
     /// `address` is `HOST:PORT`, here and in `connect`. Names are resolved at each call.
     fn listen(&self, address: String) -> BoxFuture<'static, io::Result<Listener>>;
@@ -154,9 +158,29 @@ impl Host {
         T: Send + 'static,
         F: FnOnce(&dyn Disk) -> T + Send + 'static,
     {
+        self.blocking_unless(false, queue, work)
+    }
+
+    /// Like [`Host::blocking`], but work that is `brief`, and so takes less time than waking a thread, may be done at
+    /// once by the caller's. The caller must have no other work in that queue.
+    pub fn blocking_unless<T, F>(
+        &self,
+        brief: bool,
+        queue: Queue,
+        work: F,
+    ) -> impl Future<Output = T> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&dyn Disk) -> T + Send + 'static,
+    {
         let (done, result) = tokio::sync::oneshot::channel();
         let disk = self.0.disk().clone();
-        self.0.run_blocking(queue, Box::new(move || _ = done.send(work(&*disk))));
+        let work = Box::new(move || _ = done.send(work(&*disk)));
+        if brief {
+            self.0.run_briefly(queue, work)
+        } else {
+            self.0.run_blocking(queue, work)
+        }
         async move {
             match result.await {
                 Ok(value) => value,

@@ -10,7 +10,7 @@ use futures_util::future::BoxFuture;
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 
-use crate::{FileRange, Output};
+use crate::Output;
 
 pub type PipeReader = Box<dyn AsyncRead + Send + Sync + Unpin>;
 pub type PipeWriter = Box<dyn AsyncWrite + Send + Sync + Unpin>;
@@ -69,14 +69,9 @@ impl Writer {
 
     pub fn poll_send(&mut self, cx: &mut Context<'_>, output: &mut Output) -> Poll<io::Result<()>> {
         while !output.is_empty() {
-            let sent = match output.leading_file() {
-                Some(file) => ready!(self.poll_file(cx, file))?,
-                None => {
-                    let mut slices = [IoSlice::new(&[]); 128];
-                    let used = output.leading_memory(&mut slices);
-                    ready!(self.poll_memory(cx, &slices[..used]))?
-                }
-            };
+            let mut slices = [IoSlice::new(&[]); 128];
+            let used = output.leading(&mut slices);
+            let sent = ready!(self.poll_write(cx, &slices[..used]))?;
             if sent == 0 {
                 return Poll::Ready(Err(ErrorKind::WriteZero.into()));
             }
@@ -85,30 +80,11 @@ impl Writer {
         Poll::Ready(Ok(()))
     }
 
-    fn poll_memory(&mut self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
+    fn poll_write(&mut self, cx: &mut Context<'_>, slices: &[IoSlice<'_>]) -> Poll<io::Result<usize>> {
         match (self, slices) {
             (Self::Tcp(tcp), [only]) => Pin::new(tcp).poll_write(cx, only),
             (Self::Tcp(tcp), _) => Pin::new(tcp).poll_write_vectored(cx, slices),
             (Self::Pipe(pipe), _) => Pin::new(pipe).poll_write_vectored(cx, slices),
         }
-    }
-
-    fn poll_file(&mut self, cx: &mut Context<'_>, file: &FileRange) -> Poll<io::Result<usize>> {
-        #[cfg(target_os = "linux")]
-        if let (Self::Tcp(tcp), Some(descriptor)) = (&*self, file.file.descriptor()) {
-            let socket = tcp.as_ref();
-            loop {
-                ready!(socket.poll_write_ready(cx))?;
-                let mut position = file.range.start;
-                let send = || Ok(rustix::fs::sendfile(socket, descriptor, Some(&mut position), file.size())?);
-                match socket.try_io(tokio::io::Interest::WRITABLE, send) {
-                    Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                    result => return Poll::Ready(result),
-                }
-            }
-        }
-        let range = file.range.start..file.range.end.min(file.range.start + (64 << 10));
-        let bytes = FileRange { file: file.file.clone(), range }.read()?;
-        self.poll_memory(cx, &[IoSlice::new(&bytes)])
     }
 }

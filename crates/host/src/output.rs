@@ -1,35 +1,21 @@
 //! Bytes on their way to a socket.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice};
+use std::io::IoSlice;
 
-use crate::{FileRange, Slice};
+use crate::Slice;
 
 /// Copying less than this is cheaper than sharing it.
 const WORTH_SHARING: usize = 2048;
 
-/// A sequence of bytes, of which the large runs are not copied but refer to shared memory or to files.
+/// A sequence of bytes, of which the large runs are not copied but refer to shared memory.
 #[derive(Default)]
 pub struct Output {
     inline: Vec<u8>,
     /// Each part with the position in `inline` that it goes before.
-    parts: VecDeque<(usize, Part)>,
+    parts: VecDeque<(usize, Slice)>,
     parts_len: usize,
     sent_inline: usize,
-}
-
-enum Part {
-    Memory(Slice),
-    File(FileRange),
-}
-
-impl Part {
-    fn len(&self) -> usize {
-        match self {
-            Self::Memory(slice) => slice.len(),
-            Self::File(range) => range.size(),
-        }
-    }
 }
 
 impl Output {
@@ -50,19 +36,9 @@ impl Output {
         if range.len() < WORTH_SHARING {
             self.inline.extend_from_slice(&slice[range]);
         } else {
-            self.push(Part::Memory(slice.slice(range)));
+            self.parts_len += range.len();
+            self.parts.push_back((self.inline.len(), slice.slice(range)));
         }
-    }
-
-    pub fn push_file(&mut self, range: FileRange) {
-        if range.size() > 0 {
-            self.push(Part::File(range));
-        }
-    }
-
-    fn push(&mut self, part: Part) {
-        self.parts_len += part.len();
-        self.parts.push_back((self.inline.len(), part));
     }
 
     /// Moves all of `other` to the end of this.
@@ -93,67 +69,28 @@ impl Output {
 
     /// Its own memory, which it keeps when it is emptied.
     pub fn capacity(&self) -> usize {
-        self.inline.capacity() + self.parts.capacity() * size_of::<(usize, Part)>()
+        self.inline.capacity() + self.parts.capacity() * size_of::<(usize, Slice)>()
     }
 
-    /// The memory that it holds, with `per_file` for each open file. If it is `old`, it may be all that keeps the
-    /// buffers of its slices alive.
-    pub fn weight(&self, per_file: usize, old: bool) -> usize {
-        let weigh = |(_, part): &(usize, Part)| match part {
-            Part::Memory(slice) if old => slice.pinned(),
-            Part::Memory(slice) => slice.len(),
-            Part::File(_) => per_file,
-        };
-        self.capacity() + self.parts.iter().map(weigh).sum::<usize>()
+    /// The memory that it holds. If it is `old`, it may be all that keeps the buffers of its slices alive.
+    pub fn weight(&self, old: bool) -> usize {
+        self.capacity() + if old { self.parts.iter().map(|(_, part)| part.pinned()).sum() } else { self.parts_len }
     }
 
-    /// Hands each run of bytes to `visit`, in order, reading any files on the calling thread.
-    pub fn for_each(&self, mut visit: impl FnMut(&[u8])) -> io::Result<()> {
+    /// Each run of bytes, in order. Some may be empty.
+    pub fn runs(&self) -> impl Iterator<Item = &[u8]> {
         let mut from = self.sent_inline;
-        for (before, part) in &self.parts {
-            visit(&self.inline[std::mem::replace(&mut from, *before)..*before]);
-            match part {
-                Part::Memory(slice) => visit(slice),
-                Part::File(range) => visit(&range.read()?),
-            }
-        }
-        visit(&self.inline[from..]);
-        Ok(())
+        let last = self.parts.back().map_or(from, |&(before, _)| before);
+        let parts = self.parts.iter();
+        parts
+            .flat_map(move |(before, part)| [&self.inline[std::mem::replace(&mut from, *before)..*before], &**part])
+            .chain([&self.inline[last..]])
     }
 
-    pub fn to_vec(&self) -> io::Result<Vec<u8>> {
-        let mut bytes = Vec::with_capacity(self.len());
-        self.for_each(|run| bytes.extend_from_slice(run))?;
-        Ok(bytes)
-    }
-
-    /// Fills `slices` with the memory that comes first, as far as the next file, and returns how many it used.
-    pub(crate) fn leading_memory<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
-        let mut used = 0;
-        let mut add = |bytes: &'a [u8]| {
-            let room = used < slices.len();
-            if room && !bytes.is_empty() {
-                slices[used] = IoSlice::new(bytes);
-                used += 1;
-            }
-            room
-        };
-        let mut from = self.sent_inline;
-        let reached_end = self.parts.iter().all(|(before, part)| {
-            add(&self.inline[std::mem::replace(&mut from, *before)..*before])
-                && matches!(part, Part::Memory(slice) if add(slice))
-        });
-        if reached_end {
-            add(&self.inline[from..]);
-        }
-        used
-    }
-
-    pub(crate) fn leading_file(&self) -> Option<&FileRange> {
-        match self.parts.front() {
-            Some((before, Part::File(range))) if *before == self.sent_inline => Some(range),
-            _ => None,
-        }
+    /// Fills `slices` with the runs that come first, and returns how many it used.
+    pub(crate) fn leading<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        let runs = self.runs().filter(|run| !run.is_empty());
+        slices.iter_mut().zip(runs).map(|(slice, run)| *slice = IoSlice::new(run)).count()
     }
 
     /// Drops the first `sent` bytes.
@@ -169,10 +106,7 @@ impl Output {
             self.parts_len -= taken;
             sent -= taken;
             if taken < part.len() {
-                match part {
-                    Part::Memory(slice) => *slice = slice.slice(taken..slice.len()),
-                    Part::File(file) => file.range.start += taken as u64,
-                }
+                *part = part.slice(taken..part.len());
                 return;
             }
             self.parts.pop_front();
@@ -200,9 +134,9 @@ mod tests {
             let expected = [&6010u32.to_be_bytes()[..], &buffer[..6010]].concat();
             let mut sent = Vec::<u8>::new();
             while !output.is_empty() {
-                assert_eq!(output.to_vec().unwrap(), expected[sent.len()..]);
+                assert_eq!(Vec::from_iter(output.runs()).concat(), expected[sent.len()..]);
                 let mut slices = [IoSlice::new(&[]); 2];
-                let used = output.leading_memory(&mut slices);
+                let used = output.leading(&mut slices);
                 let before = sent.len();
                 sent.extend(slices[..used].iter().flat_map(|slice| slice.iter()).take(step));
                 output.advance(sent.len() - before);

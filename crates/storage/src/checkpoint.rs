@@ -14,11 +14,11 @@ use sortie_host::{Disk, Queue};
 use tokio::sync::{Notify, watch};
 
 use crate::Shared;
-use crate::flush::Flush;
+use crate::flush::{self, Flush, Owed};
 use crate::layout::SegmentName;
 use crate::log::Log;
 use crate::manifest::{self, Head, LastStop};
-use crate::segment::{Place, index};
+use crate::segment::{Place, Tail, index};
 
 /// An unwritten tail smaller than this goes into the manifest, which saves a sync for each quiet partition.
 const CARRY_BYTES: u64 = 16 << 10;
@@ -27,7 +27,10 @@ const WRITTEN_BYTES: u64 = 1 << 30;
 /// How soon one follows a removal, and any other change.
 const AFTER_REMOVAL: Duration = Duration::from_millis(200);
 const AFTER_CHANGE: Duration = Duration::from_secs(30);
-const AT_ONCE: usize = 4;
+/// While a tail is in memory and grows, its index slots wait until there are this many. A crash loses them, and the
+/// first reader there works them out again.
+const WORTH_INDEXING: usize = 16;
+const AT_ONCE: usize = 8;
 
 pub(crate) struct Checkpoints {
     /// Kept in each manifest until the cluster has acted on it.
@@ -145,12 +148,14 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
 
     let mut bytes = Vec::new();
     manifest::put_head(&mut bytes, &Head { stop, closed: closing.is_some(), ring: journal.ring, cursor, next_number });
-    let mut slots = Vec::new();
+    let (mut slots, mut owed) = (Vec::new(), Vec::new());
     let mut snapshots = stream::iter(logs).map(|log| snapshot(log, closing.is_some())).buffered(AT_ONCE);
-    while let Some((snapshot, unindexed)) = snapshots.next().await.transpose()? {
-        bytes.extend(snapshot);
-        slots.extend(unindexed);
+    while let Some(snapshot) = snapshots.next().await.transpose()? {
+        bytes.extend(snapshot.bytes);
+        slots.extend(snapshot.slots);
+        owed.extend(snapshot.owed);
     }
+    flush::settle(host, owed).await?;
     host.blocking(Queue::Write, move |disk| manifest::save(disk, &bytes)).await?;
     journal.free_to(cursor);
     checkpoints.finished.send_replace(number);
@@ -194,19 +199,30 @@ struct Slots {
     places: Arc<Vec<Place>>,
 }
 
-/// Encodes the log as it is now, and syncs its files as far as that relies on them.
-async fn snapshot(log: Arc<Log>, closing: bool) -> io::Result<(Vec<u8>, Vec<Slots>)> {
+#[derive(Default)]
+struct Snapshot {
+    bytes: Vec<u8>,
+    slots: Vec<Slots>,
+    owed: Vec<Owed>,
+}
+
+/// Encodes the log as it is now, and writes its files as far as that relies on them.
+async fn snapshot(log: Arc<Log>, closing: bool) -> io::Result<Snapshot> {
     let _files = log.files.lock().await;
-    let (mut bytes, mut slots) = (Vec::new(), Vec::new());
-    let writes = {
+    let mut snapshot = Snapshot::default();
+    let mut writes = {
         let state = &*log.lock().state;
         if state.contents.number == 0 {
             // It was removed after it was listed.
-            return Ok((bytes, slots));
+            return Ok(snapshot);
         }
+        let is_index_due = |tail: &&Tail| {
+            let is_growing = !closing && state.is_active(tail.generation) && tail.oldest_chunk().is_some();
+            tail.unindexed.len() >= if is_growing { WORTH_INDEXING } else { 1 }
+        };
         let last = state.tails.back().filter(|tail| state.is_active(tail.generation));
         let small = last.is_none_or(|tail| {
-            tail.size - tail.written < CARRY_BYTES && tail.written == tail.synced && tail.unindexed.is_empty()
+            tail.size - tail.written < CARRY_BYTES && tail.written == tail.synced && !is_index_due(&tail)
         });
         let writes = state.plan(if closing {
             Flush::Everything
@@ -219,8 +235,8 @@ async fn snapshot(log: Arc<Log>, closing: bool) -> io::Result<(Vec<u8>, Vec<Slot
             let write = writes.iter().find(|write| write.generation() == tail.generation);
             tail.slices(write.map_or(tail.synced, |write| write.end)..tail.size)
         });
-        manifest::put_snapshot(&mut bytes, &state.contents, &carried.unwrap_or_default());
-        slots.extend(state.tails.iter().filter(|tail| !tail.unindexed.is_empty()).map(|tail| Slots {
+        manifest::put_snapshot(&mut snapshot.bytes, &state.contents, &carried.unwrap_or_default());
+        snapshot.slots.extend(state.tails.iter().filter(is_index_due).map(|tail| Slots {
             log: log.clone(),
             name:
                 state.contents.name_of(state.contents.segment(tail.generation).expect("a tail goes with its segment")),
@@ -229,8 +245,9 @@ async fn snapshot(log: Arc<Log>, closing: bool) -> io::Result<(Vec<u8>, Vec<Slot
         }));
         writes
     };
+    snapshot.owed.extend(writes.iter_mut().filter_map(|write| write.defer_sync(&log)));
     log.write(writes).await?;
-    Ok((bytes, slots))
+    Ok(snapshot)
 }
 
 impl Garbage {

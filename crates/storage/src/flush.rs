@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
-use sortie_host::{BLOCK, Disk, Queue};
+use sortie_host::{BLOCK, Disk, Host, Queue};
 
 use crate::layout::{LOGS, SegmentName, UNEXPLAINED};
 use crate::log::{Log, LogGuard, State};
@@ -36,6 +36,14 @@ pub(crate) struct Write {
     trim: bool,
 }
 
+/// A sync that was left out of a [`Write`], to be made together with other logs'.
+pub(crate) struct Owed {
+    log: Arc<Log>,
+    name: SegmentName,
+    end: u64,
+    new: bool,
+}
+
 impl State {
     pub fn plan(&self, flush: Flush) -> Vec<Write> {
         let writes = self.tails.iter().filter_map(|tail| {
@@ -52,7 +60,7 @@ impl Write {
     pub fn plan(name: SegmentName, tail: &Tail, flush: Flush, may_trim: bool) -> Option<Self> {
         let end = match flush {
             Flush::SyncOnly => tail.written,
-            Flush::Blocks | Flush::SyncedBlocks => tail.written.max(tail.size - tail.size % BLOCK as u64),
+            Flush::Blocks | Flush::SyncedBlocks => tail.written.max(tail.blocks_end()),
             Flush::Everything => tail.size,
         };
         // Part of a block goes through the page cache, and only a sync on the same open file is sure to report
@@ -71,6 +79,13 @@ impl Write {
 
     pub fn generation(&self) -> u64 {
         self.name.generation
+    }
+
+    /// Leaves the sync out, if the write cannot fail unnoticed without it.
+    pub fn defer_sync(&mut self, log: &Arc<Log>) -> Option<Owed> {
+        let is_direct = [self.position, self.end].iter().all(|at| at.is_multiple_of(BLOCK as u64)) && !self.trim;
+        self.sync &= !is_direct;
+        is_direct.then(|| Owed { log: log.clone(), name: self.name, end: self.end, new: self.new })
     }
 
     pub fn run(&self, disk: &dyn Disk) -> io::Result<()> {
@@ -106,7 +121,8 @@ impl Log {
     }
 
     /// The caller has held `files` since it planned the writes.
-    pub(crate) async fn write(self: &Arc<Self>, writes: Vec<Write>) -> io::Result<()> {
+    pub(crate) async fn write(self: &Arc<Self>, mut writes: Vec<Write>) -> io::Result<()> {
+        writes.retain(|write| write.sync || write.end > write.position);
         if writes.is_empty() {
             return Ok(());
         }
@@ -145,6 +161,23 @@ impl Log {
         self.remove();
         to
     }
+}
+
+pub(crate) async fn settle(host: &Host, owed: Vec<Owed>) -> io::Result<()> {
+    let files = Vec::from_iter(owed.iter().map(|owed| owed.name.data()));
+    let mut dirs = Vec::from_iter(owed.iter().filter(|owed| owed.new).map(|owed| owed.name.log.dir()));
+    dirs.extend((!dirs.is_empty()).then(|| LOGS.to_owned()));
+    if !files.is_empty() {
+        host.blocking(Queue::Write, move |disk| disk.sync_all(LOGS, &files, &dirs)).await?;
+    }
+    for Owed { log, name, end, .. } in owed {
+        let state = &mut log.lock().state;
+        if let Some(tail) = state.tail_mut(name.generation) {
+            tail.synced = tail.synced.max(end.min(tail.written));
+        }
+        state.drop_spent_tails();
+    }
+    Ok(())
 }
 
 /// Syncs a log's pending bytes in its segment, and then lets the journal record only where they are.

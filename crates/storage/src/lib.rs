@@ -48,6 +48,8 @@ pub struct Options {
     pub journal_bytes: u64,
     /// Memory for the tails of all logs together.
     pub tail_bytes: usize,
+    /// What that may grow to while many logs are active.
+    pub most_tail_bytes: usize,
 }
 
 /// An open data directory. Dropping it stops all its work, as a crash would.

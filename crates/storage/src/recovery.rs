@@ -54,7 +54,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
         logs: Default::default(),
         next_number: head.next_number.into(),
         journal: Journal::new(Ring { life: head.ring.life + 1, capacity, ..head.ring }, file.clone()),
-        memory: Memory::new(&host, options.tail_bytes),
+        memory: Memory::new(&host, options),
         checkpoints: Checkpoints::new(head.stop),
         clock: crate::clock::Clock::new(&host),
         damage_found: Default::default(),

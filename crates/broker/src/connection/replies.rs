@@ -13,7 +13,6 @@ use tokio::time::Sleep;
 use super::Closed;
 use crate::Broker;
 use crate::api::{Context, produce};
-use crate::memory::Memory;
 
 /// Past any of these, a connection's further requests stay in its socket.
 const MOST_WAITING: usize = 256;
@@ -144,7 +143,7 @@ impl Replies {
     }
 
     fn send(&mut self, cx: &Context, task: &mut task::Context<'_>) -> Result<(), Closed> {
-        let (Memory { pool, per_file, .. }, before) = (&cx.broker.memory, self.output.len());
+        let (pool, before) = (&cx.broker.memory.pool, self.output.len());
         let all = self.writer.poll_send(task, &mut self.output)?.is_ready();
         let sent = before - self.output.len();
         self.active.1 |= sent > 0;
@@ -153,7 +152,7 @@ impl Replies {
         if !all {
             let age = cx.account.age();
             if weighed.replace(age) != Some(age) {
-                charge.try_set(self.output.weight(*per_file, age > 1).max(Pool::GRAIN))?;
+                charge.try_set(self.output.weight(age > 1).max(Pool::GRAIN))?;
             }
             return Ok(());
         }

@@ -2,14 +2,19 @@
 
 use std::fs::{self, OpenOptions};
 use std::io::{self, ErrorKind};
-#[cfg(target_os = "linux")]
 use std::ops::Range;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
-use crate::{Disk, File, Space};
+use crate::{BLOCK, Buffer, Disk, File, Space};
+
+/// From this many files on, one sync of their file system is quicker than a sync of each.
+#[cfg(target_os = "linux")]
+const MANY_FILES: usize = 64;
+/// ext4, XFS and Btrfs. Others, such as FUSE, may take a sync of the whole for a hint.
+#[cfg(target_os = "linux")]
+const SYNC_WHOLE: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
 
 pub struct RealDisk {
     root: PathBuf,
@@ -30,12 +35,7 @@ impl RealDisk {
     fn open_with(&self, path: &str, create: bool) -> io::Result<Arc<dyn File>> {
         self.at(path, |path| {
             let file = OpenOptions::new().read(true).write(true).create(create).truncate(false).open(path)?;
-            Ok(Arc::new(RealFile {
-                file,
-                path: path.to_owned(),
-                #[cfg(target_os = "linux")]
-                direct: OnceLock::new(),
-            }) as Arc<dyn File>)
+            Ok(Arc::new(RealFile { file, path: path.to_owned(), direct: OnceLock::new() }) as Arc<dyn File>)
         })
     }
 }
@@ -96,6 +96,23 @@ impl Disk for RealDisk {
         self.at(dir, |dir| fs::File::open(dir)?.sync_all())
     }
 
+    /// Direct writes have reported their own errors. All that is left to save is the files' sizes and names, and the
+    /// drive's cache.
+    #[cfg(target_os = "linux")]
+    fn sync_all(&self, top: &str, files: &[String], dirs: &[String]) -> io::Result<()> {
+        if files.len() >= MANY_FILES {
+            let whole = |top: &Path| {
+                let top = fs::File::open(top)?;
+                let is_trusted = SYNC_WHOLE.contains(&(rustix::fs::fstatfs(&top)?.f_type as u32));
+                Ok(is_trusted && rustix::fs::syncfs(&top).map(|()| true)?)
+            };
+            if self.at(top, whole)? {
+                return Ok(());
+            }
+        }
+        crate::disk::sync_each(self, files, dirs)
+    }
+
     fn space(&self) -> io::Result<Option<Space>> {
         let blocks = self.at("", |root| Ok(rustix::fs::statvfs(root)?))?;
         Ok(Some(Space { total: blocks.f_blocks * blocks.f_frsize, available: blocks.f_bavail * blocks.f_frsize }))
@@ -106,13 +123,23 @@ struct RealFile {
     file: fs::File,
     path: PathBuf,
     /// The same file opened for direct I/O on first use, if its file system has that.
-    #[cfg(target_os = "linux")]
     direct: OnceLock<Option<fs::File>>,
 }
 
 impl RealFile {
     fn named<T>(&self, result: io::Result<T>) -> io::Result<T> {
         result.map_err(|error| naming(&self.path, error))
+    }
+
+    fn direct(&self) -> Option<&fs::File> {
+        #[cfg(target_os = "linux")]
+        self.direct.get_or_init(|| {
+            use std::os::unix::fs::OpenOptionsExt;
+
+            let flag = rustix::fs::OFlags::DIRECT.bits() as i32;
+            OpenOptions::new().read(true).write(true).custom_flags(flag).open(&self.path).ok()
+        });
+        self.direct.get()?.as_ref()
     }
 }
 
@@ -139,13 +166,7 @@ impl File for RealFile {
 
     #[cfg(target_os = "linux")]
     fn write_uncached(&self, mut position: u64, parts: &[&[u8]]) -> io::Result<()> {
-        use std::os::unix::fs::OpenOptionsExt;
-
-        use crate::BLOCK;
-
-        let flag = rustix::fs::OFlags::DIRECT.bits() as i32;
-        let direct =
-            self.direct.get_or_init(|| OpenOptions::new().write(true).custom_flags(flag).open(&self.path).ok());
+        let direct = self.direct();
         let mut slices: Vec<_> =
             parts.iter().filter(|part| !part.is_empty()).map(|part| io::IoSlice::new(part)).collect();
         let mut rest = &mut slices[..];
@@ -177,29 +198,29 @@ impl File for RealFile {
         Ok(())
     }
 
-    /// Sending the range to nowhere copies nothing, waits for every page, and sets off the kernel's read-ahead.
-    #[cfg(target_os = "linux")]
-    fn load(&self, mut range: Range<u64>) -> io::Result<()> {
-        let nowhere = OpenOptions::new().write(true).open("/dev/null")?;
+    fn read_to(&self, mut range: Range<u64>, buffer: &mut Buffer, uncached: bool) -> io::Result<()> {
         while !range.is_empty() {
-            let size = (range.end - range.start) as usize;
-            let sent = rustix::fs::sendfile(&nowhere, &self.file, Some(&mut range.start), size);
-            if self.named(sent.map_err(Into::into))? == 0 {
-                return self.named(Err(ErrorKind::UnexpectedEof.into()));
-            }
+            let wanted = (range.end - range.start) as usize;
+            let is_aligned = (range.start as usize).is_multiple_of(BLOCK) && buffer.room().is_multiple_of(BLOCK);
+            let (file, size) = match (uncached && is_aligned).then(|| self.direct()).flatten() {
+                Some(direct) => (direct, wanted.next_multiple_of(BLOCK)),
+                None => (&self.file, wanted),
+            };
+            let read = buffer.fill(wanted, |room| Ok(rustix::io::pread(file, &mut room[..size], range.start)?.0));
+            range.start += self.named(match read {
+                Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
+                Err(error) if error.kind() == ErrorKind::Interrupted => Ok(0),
+                read => read,
+            })? as u64;
         }
         Ok(())
-    }
-
-    fn descriptor(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.file.as_fd())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{BLOCK, Buffer, FileRange, Format};
+    use crate::{FileRange, Format};
 
     #[test]
     fn uncached_writes_land_whatever_their_alignment() {
@@ -215,6 +236,24 @@ mod tests {
             file.write_uncached(position, &[first, second]).unwrap();
         }
         assert_eq!(FileRange { range: 0..file.size().unwrap(), file }.read().unwrap(), expected);
+    }
+
+    #[test]
+    fn reads_give_their_range_whatever_its_alignment_and_fail_past_the_end() {
+        let dir = tempfile::tempdir().unwrap();
+        let file = RealDisk::new(dir.path().into()).open_or_create("file").unwrap();
+        let stored = Vec::from_iter((0..3 * BLOCK + 10).map(|n| (n % 251) as u8));
+        file.write_at(0, &stored).unwrap();
+        for uncached in [false, true] {
+            let read = |range: Range<usize>| {
+                let mut buffer = Buffer::new(range.len(), 0);
+                file.read_to(range.start as u64..range.end as u64, &mut buffer, uncached).map(|()| buffer.to_vec())
+            };
+            for range in [0..BLOCK, 0..10, BLOCK..stored.len(), 7..2 * BLOCK] {
+                assert_eq!(read(range.clone()).unwrap(), stored[range]);
+            }
+            assert_eq!(read(BLOCK..stored.len() + 1).unwrap_err().kind(), ErrorKind::UnexpectedEof);
+        }
     }
 
     #[test]

@@ -7,14 +7,20 @@ use std::io;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
 use tokio::net::{TcpListener, TcpSocket, TcpStream};
 use tokio::runtime::{Builder, Handle, Runtime};
 
 pub use self::disk::RealDisk;
 use crate::{Disk, Listen, Listener, Platform, Queue, Reader, Stream, Writer};
+
+/// Brief work that took longer than this had to wait for the disk after all.
+const BRIEF: Duration = Duration::from_millis(2);
+/// Then it is left to other threads for this many times as long, so that a slow disk holds a caller up only rarely.
+const SLOW_FOR: u32 = 200;
 
 #[derive(Clone)]
 pub(crate) struct Machine {
@@ -22,6 +28,7 @@ pub(crate) struct Machine {
     disk: Arc<dyn Disk>,
     /// By `Queue`.
     pools: Arc<[Threads; 6]>,
+    slow_until: Arc<Mutex<Instant>>,
     /// Keeps a dedicated thread alive.
     _threads: Option<Arc<Threads>>,
 }
@@ -76,6 +83,7 @@ impl Machine {
                 pool("compute", cores),
                 Threads::background(),
             ]),
+            slow_until: Arc::new(Instant::now().into()),
             _threads: None,
         }
     }
@@ -101,6 +109,18 @@ impl Platform for Machine {
 
     fn run_blocking(&self, queue: Queue, work: Box<dyn FnOnce() + Send>) {
         self.pools[queue as usize].handle().spawn_blocking(work);
+    }
+
+    fn run_briefly(&self, queue: Queue, work: Box<dyn FnOnce() + Send>) {
+        let began = Instant::now();
+        if began < *self.slow_until.lock() {
+            return self.run_blocking(queue, work);
+        }
+        work();
+        let took = began.elapsed();
+        if took > BRIEF {
+            *self.slow_until.lock() = began + took * SLOW_FOR;
+        }
     }
 
     fn disk(&self) -> &Arc<dyn Disk> {

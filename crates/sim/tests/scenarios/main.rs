@@ -23,3 +23,4 @@ mod retention;
 mod salvage;
 mod segment_repair;
 mod storage;
+mod tails;

@@ -14,7 +14,7 @@ use sortie_storage::{LastStop, Log, LogConfig, Options, Read, Storage};
 
 use crate::harness::{Setup, millis, run, seconds};
 
-const SMALL: Options = Options { journal_bytes: 1 << 20, tail_bytes: 256 << 10 };
+pub const SMALL: Options = Options { journal_bytes: 1 << 20, tail_bytes: 256 << 10, most_tail_bytes: 256 << 10 };
 
 /// A log as it should be. Each batch has one record, whose sequence number is its offset.
 #[derive(Clone, Default)]
@@ -35,14 +35,14 @@ pub fn open_log(storage: &Storage, index: usize) -> Arc<Log> {
     existing.unwrap_or_else(|| storage.new_log(partition(index)))
 }
 
-fn batch(offset: usize, size: usize, timestamp: i64) -> Checked {
+pub fn batch(offset: usize, size: usize, timestamp: i64) -> Checked {
     let producer = Producer { id: ProducerId(1), epoch: ProducerEpoch(0), first_sequence: offset as i32 };
     let mut builder = Builder::new(Codec::None).producer(producer);
     builder.push(Timestamp(timestamp), None, Some(&vec![timestamp as u8; size]), &[]);
     builder.finish()
 }
 
-fn append(host: &Host, log: &Arc<Log>, batch: &Checked) {
+pub fn append(host: &Host, log: &Arc<Log>, batch: &Checked) {
     log.lock().append_new(batch.header, &batch.bytes, LeaderEpoch(1), Timestamp(host.wall_ms()));
 }
 
@@ -54,7 +54,7 @@ pub async fn until_stored(host: &Host, log: &Arc<Log>) {
 }
 
 /// The batches from `from` on, without the fields that the log fills in.
-async fn read(log: &Arc<Log>, mut from: Offset, below: Offset, max_bytes: usize) -> Vec<Vec<u8>> {
+pub async fn read(log: &Arc<Log>, mut from: Offset, below: Offset, max_bytes: usize) -> Vec<Vec<u8>> {
     let mut batches = Vec::new();
     while from < below {
         let bytes = log.read_bytes(Read { from, below, max_bytes, oversized: true }).await.unwrap();
@@ -120,7 +120,7 @@ async fn step(host: &Host, log: &Arc<Log>, history: &History, rng: &mut Rng) {
         }
         78..88 => {
             let below = rng.usize(somewhere..=model.end().min(somewhere + 20));
-            let batches = read(log, Offset(somewhere as i64), Offset(below as i64), rng.usize(1..200_000)).await;
+            let batches = read(log, Offset(somewhere as i64), Offset(below as i64), rng.usize(1..500_000)).await;
             assert!(model.holds(somewhere, &batches));
         }
         88..94 => {
@@ -158,8 +158,11 @@ fn d3_d4_p4_any_crash_leaves_each_log_in_a_state_that_it_had_since_it_was_last_s
                 (0..rng.usize(1..=4)).map(|_| Arc::new(Mutex::new(vec![Model::default()]))).collect();
             let syncs = rng.u8(..4) > 0;
             for life in 0..8 {
-                let options =
-                    Options { journal_bytes: rng.u64(1 << 20..4 << 20), tail_bytes: rng.usize(256 << 10..4 << 20) };
+                let options = Options {
+                    journal_bytes: rng.u64(1 << 20..4 << 20),
+                    tail_bytes: rng.usize(256 << 10..4 << 20),
+                    most_tail_bytes: 2 << 20,
+                };
                 let config = LogConfig {
                     segment_bytes: 1 << rng.u8(14..23),
                     flush_messages: if syncs { 1 } else { i64::MAX },

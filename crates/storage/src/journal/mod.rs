@@ -22,6 +22,10 @@ use crate::{Shared, flush};
 const IDLE: Duration = Duration::from_millis(500);
 /// A round takes no further logs once it is this large, which bounds the wait for it and the memory for it.
 const ROUND_BYTES: usize = 4 << 20;
+/// After a pause this long, a small round that needs no sync is written without a change of thread. Busier rounds gain
+/// more from sharing a write than they lose by waiting for it.
+const PAUSE: Duration = Duration::from_micros(50);
+const SMALL_ROUND: u64 = 32 << 10;
 /// The file grows by up to this much at a time, so that few syncs have to record its size.
 const GROWTH: u64 = 4 << 20;
 const LEAST_GROWTH: u64 = 64 << 10;
@@ -126,6 +130,7 @@ struct Writer<'a> {
     sealed: bool,
     /// When `flush.ms` wants the unsynced rounds synced.
     sync_by: Option<Instant>,
+    /// When the last round with entries was stored.
     last_round: Instant,
 }
 
@@ -159,7 +164,7 @@ impl Writer<'_> {
         }
         if !logs.is_empty() {
             self.store(sync).await;
-            (self.sealed, self.last_round) = (false, now);
+            (self.sealed, self.last_round) = (false, self.shared.host.now());
         }
         for log in logs.drain(..) {
             let mut guard = log.lock();
@@ -204,13 +209,11 @@ impl Writer<'_> {
             drop(held);
             return std::future::pending().await;
         };
-        let file_size = self.file_size;
-        let written = host.blocking(Queue::Journal, move |_| {
-            let needed = ring.least_size(cursor + size);
-            let file_size = match file_size {
-                Some(file_size) if file_size >= needed => file_size,
-                _ => grow(&*file, needed, ring.capacity)?,
-            };
+        let needed = ring.least_size(cursor + size);
+        let file_size = self.file_size.filter(|&file_size| file_size >= needed);
+        let brief = !sync && size <= SMALL_ROUND && file_size.is_some() && host.now() >= self.last_round + PAUSE;
+        let written = host.blocking_unless(brief, Queue::Journal, move |_| {
+            let file_size = file_size.map_or_else(|| grow(&*file, needed, ring.capacity), Ok)?;
             // Rounds that are not synced go through the page cache, where most are overwritten before they cost I/O.
             ring.write(&*file, cursor, &buffer, sync)?;
             if sync {

@@ -78,7 +78,7 @@ impl Ring {
     /// Lays a round out in `buffer`, which is empty and large enough.
     pub fn frame(&self, cursor: u64, vouches_for: u64, entries: &Output, buffer: &mut Buffer) {
         buffer.append(&ZEROS[..HEADER]);
-        entries.for_each(|bytes| _ = buffer.append(bytes)).expect("entries are in memory");
+        entries.runs().for_each(|bytes| _ = buffer.append(bytes));
         let sum = checksum(&buffer[HEADER..]);
         buffer.append(&ZEROS[..round_size(entries) as usize - buffer.len()]);
         let mut fields = [self.salt, VERSION, self.life, cursor, vouches_for, entries.len() as u64, sum.into(), 0]

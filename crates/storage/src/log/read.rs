@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use sortie_host::{Disk, FileRange, Output, Queue};
+use sortie_host::{Disk, Output, Queue};
 use sortie_protocol::{Offset, Timestamp};
 
 use super::{Log, LogGuard, Segment};
@@ -21,11 +21,10 @@ pub struct Read {
     pub oversized: bool,
 }
 
-/// Whole batches: some in a file, then some in memory.
+/// Whole batches.
 #[derive(Default)]
 pub struct Records {
-    pub(crate) file: Option<FileRange>,
-    pub(crate) memory: Slices,
+    pub(crate) bytes: Slices,
     pub size: usize,
     /// Where to read next.
     pub next: Offset,
@@ -37,10 +36,7 @@ impl Records {
     }
 
     pub fn write_to(&self, output: &mut Output) {
-        if let Some(range) = &self.file {
-            output.push_file(range.clone());
-        }
-        self.memory.iter().for_each(|slice| output.push_slice(slice, 0..slice.len()));
+        self.bytes.iter().for_each(|slice| output.push_slice(slice, 0..slice.len()));
     }
 }
 
@@ -65,7 +61,7 @@ impl LogGuard<'_> {
         let tail = self.state.tail(segment.generation)?;
         let from = read.from.max(segment.base);
         let (range, next) = tail.find(from, read.below, segment.end, read.max_bytes, read.oversized)?;
-        Some(Records { file: None, size: (range.end - range.start) as usize, memory: tail.slices(range), next })
+        Some(Records { size: (range.end - range.start) as usize, bytes: tail.slices(range), next })
     }
 
     fn segment_to(&self, read: Read) -> Option<&Segment> {
@@ -82,8 +78,13 @@ impl Log {
     /// The log may be truncated or trimmed meanwhile, so check afterwards that the records are still wanted.
     pub async fn read(self: &Arc<Self>, read: Read) -> io::Result<Records> {
         let choose = |log: &LogGuard| log.segment_to(read).copied();
-        let records = self.on_disk(Queue::Read, choose, move |view, disk| view.open(disk)?.read(read));
-        Ok(records.await?.unwrap_or(Records::none(read.from)))
+        // Most records are read from the disk once, if at all. Only a second reader shows that they are worth caching.
+        let is_first = read.from >= self.lock().state.read_from_disk_to;
+        let work = move |view: &View, disk: &dyn Disk| view.open(disk)?.uncached(is_first).read(read);
+        let records = self.on_disk(Queue::Read, choose, work).await?.unwrap_or(Records::none(read.from));
+        let furthest = &mut self.lock().state.read_from_disk_to;
+        *furthest = records.next.max(*furthest);
+        Ok(records)
     }
 
     /// Like [`Log::read`], but as plain bytes.
@@ -93,12 +94,7 @@ impl Log {
             Some(records) => records,
             None => self.read(read).await?,
         };
-        let mut output = Output::default();
-        records.write_to(&mut output);
-        match records.file {
-            Some(_) => self.shared.host.blocking(Queue::Read, move |_| output.to_vec()).await,
-            None => output.to_vec(),
-        }
+        Ok(Vec::from_iter(records.bytes.iter().map(|slice| &slice[..])).concat())
     }
 
     /// The last boundary between batches that is at or before `offset`. Damage does not stop a truncation.

@@ -2,12 +2,14 @@
 
 use std::collections::VecDeque;
 
+use sortie_protocol::Offset;
 use sortie_protocol::batch::Header;
 
 use super::{Change, Contents, LogConfig, LogGuard};
 use crate::checkpoint::Garbage;
 use crate::cleaner::Goal;
 use crate::journal::Outbox;
+use crate::memory::Chunk;
 use crate::repair::Damage;
 use crate::segment::{Place, Tail};
 
@@ -19,6 +21,10 @@ pub(crate) struct State {
     pub config: LogConfig,
     /// A task is on its way to write the tails to their files.
     pub flushing: bool,
+    /// The block that was parked last, while the log is in the queue of those.
+    pub parked: Option<Chunk>,
+    /// The furthest that any reader has read from its files.
+    pub read_from_disk_to: Offset,
     pub goal: Goal,
     /// How often committed records were dropped or brought back, which makes the keys that the cleaner has noted wrong.
     pub rollbacks: u64,
@@ -29,8 +35,8 @@ pub(crate) struct State {
 impl State {
     pub fn new(contents: Contents) -> Self {
         let outbox = Outbox::new(&contents);
-        let (tails, config, flushing, goal, rollbacks, damage, removed) = Default::default();
-        Self { contents, tails, outbox, config, flushing, goal, rollbacks, damage, removed }
+        let (tails, config, flushing, parked, read_from_disk_to, goal, rollbacks, damage, removed) = Default::default();
+        Self { contents, tails, outbox, config, flushing, parked, read_from_disk_to, goal, rollbacks, damage, removed }
     }
 
     pub fn tail(&self, generation: u64) -> Option<&Tail> {
@@ -131,8 +137,9 @@ impl LogGuard<'_> {
 
     /// `coming` is how many more bytes are about to follow.
     pub(crate) fn add_bytes(&mut self, bytes: &[u8], coming: usize) {
-        let log = self.log;
-        self.state.last_tail().append(bytes, coming, |size| log.shared.memory.allocated(log, size));
+        let (log, tail) = (self.log, self.state.last_tail());
+        let generation = tail.generation;
+        tail.append(bytes, coming, |position, size| log.shared.memory.allocated(log, (generation, position), size));
     }
 
     /// Frees all memory, and refuses any further change.

@@ -59,7 +59,7 @@ async fn scrub(log: &Arc<Log>, segment: &Segment, mut from: Offset, options: Scr
             log.state.contents.segment_holding(from).filter(|now| now.generation == segment.generation).copied()
         };
         let scan = move |view: &View, disk: &dyn Disk| {
-            view.open(disk)?.scan(from, STEP_BYTES, |_, _| Ok(ControlFlow::Continue(())))
+            view.open(disk)?.uncached(true).scan(from, STEP_BYTES, |_, _| Ok(ControlFlow::Continue(())))
         };
         let Ok(Some(scanned)) = log.on_disk(Queue::Background, choose, scan).await else { return };
         from = scanned.next.unwrap_or(segment.end);

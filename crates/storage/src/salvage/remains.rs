@@ -115,7 +115,7 @@ fn adopt(
     let known = contents.segments.iter().map(|segment| {
         let carried = if Some(segment) == last { carried } else { &[] };
         let mut tail = Tail::new(segment.generation, segment.size.saturating_sub(carried.len() as u64));
-        tail.append(carried, 0, |_| {});
+        tail.append(carried, 0, |_, _| {});
         let mut stored = StoredSegment::recovered(contents.name_of(segment), segment, Some(&tail));
         stored.path = stored.path.replacen(LOGS, parent, 1);
         stored

@@ -31,7 +31,7 @@ impl Output {
 
     pub fn push(&mut self, disk: &dyn Disk, header: &Header, batch: &[u8]) -> io::Result<()> {
         self.tail.index(self.segment.add(header), batch.len());
-        self.tail.append(batch, WORTH_WRITING as usize, |_| {});
+        self.tail.append(batch, WORTH_WRITING as usize, |_, _| {});
         if self.tail.size - self.tail.written >= WORTH_WRITING {
             self.write(disk, Flush::Blocks)?;
         }
@@ -61,7 +61,7 @@ impl Output {
         let Some(write) = Write::plan(self.name, &self.tail, flush, true) else { return Ok(()) };
         write.run(disk)?;
         self.tail.written = write.end;
-        while self.tail.oldest_chunk().is_some_and(|(end, _)| end <= write.end) {
+        while self.tail.oldest_chunk().is_some_and(|chunk| chunk.end <= write.end) {
             self.tail.evict();
         }
         Ok(())

@@ -3,15 +3,14 @@
 use std::io;
 use std::ops::{ControlFlow, Range};
 
-use sortie_host::Buffer;
 use sortie_protocol::batch::{self, Header};
 use sortie_protocol::{Offset, Timestamp};
 
-use super::{Place, Reader};
+use super::{Place, Reader, Slices, index};
 use crate::log::{Read, Records};
 
-/// Less than this is copied, so that a fetch of many partitions does not hold a file open for each.
-const WORTH_SENDFILE: u64 = 64 << 10;
+/// A read of this much may end a little early, to begin and end at places that the index knows.
+const LARGE: u64 = 8 * index::INTERVAL;
 
 /// How far a scan got.
 pub(crate) struct Scanned {
@@ -23,31 +22,42 @@ pub(crate) struct Scanned {
 impl Reader<'_> {
     /// Whole batches, up to any that is damaged.
     pub fn read(&mut self, Read { from, below, max_bytes, oversized }: Read) -> io::Result<Records> {
+        let stop = self.preload_from(from, max_bytes as u64)?;
         let start = self.seek(from)?;
         let limit = start.position.saturating_add(max_bytes as u64);
-        if let Some(part) = self.in_file(&(start.position..limit)) {
-            _ = part.file.load(part.range);
-        }
-        let mut end = start;
-        while end.position < self.view.segment.size && end.offset < below {
+        let (mut end, mut bytes) = (start, Slices::new());
+        while end.position < stop && end.offset < below {
             let step = self.header(end).and_then(|header| {
                 let fits = end.position + header.size as u64 <= limit || (oversized && end == start);
-                fits.then(|| self.batch(end, &header, limit).map(|_| end.after(&header))).transpose()
+                fits.then(|| self.batch(end, &header, limit).map(|_| header)).transpose()
             });
             match step {
-                Ok(Some(next)) => end = next,
+                Ok(Some(header)) => {
+                    self.keep(end, &header, &mut bytes);
+                    end = end.after(&header);
+                }
                 Err(error) if end == start => return Err(error),
                 Ok(None) | Err(_) => break,
             }
         }
-        let range = start.position..self.confirm(end)?.position;
-        let (mut file, mut memory) = (self.in_file(&range), self.view.in_memory(&range));
-        if let Some(small) = file.take_if(|file| (file.size() as u64) < WORTH_SENDFILE) {
-            let mut buffer = Buffer::new(small.size(), 0);
-            buffer.append(&small.read()?);
-            memory.insert(0, (*buffer).clone());
+        let size = (self.confirm(end)?.position - start.position) as usize;
+        Ok(Records { bytes, size, next: end.offset.max(from) })
+    }
+
+    /// Lets the disk serve a large read with one request. Returns the position at which the read should stop.
+    fn preload_from(&mut self, from: Offset, max_bytes: u64) -> io::Result<u64> {
+        let segment = self.view.segment;
+        if max_bytes >= LARGE {
+            let near = self.last_slot_where(|place| place.offset <= from)?;
+            let reach = near.position.saturating_add(max_bytes);
+            let far = if reach < segment.size { self.slot(reach / index::INTERVAL) } else { Ok(segment.end_place()) };
+            // Damage further on must not hide the batches before it.
+            if let Some(far) = far.ok().filter(|far| far.offset > from && far.position > near.position) {
+                self.preload(near.position..far.position);
+                return Ok(far.position);
+            }
         }
-        Ok(Records { file, memory, size: (range.end - range.start) as usize, next: end.offset.max(from) })
+        Ok(segment.size)
     }
 
     /// Shows `visit` about `max_bytes` of batches from the one that holds `from`. After an error, those that it has

@@ -7,16 +7,18 @@ use std::io::{self, ErrorKind};
 use std::ops::Range;
 use std::sync::Arc;
 
-use sortie_host::{Disk, File, FileRange};
+use sortie_host::{BLOCK, Buffer, Disk, File, Slice};
 use sortie_protocol::Offset;
 use sortie_protocol::batch::{self, HEADER_LEN, Header};
 
-use super::{Place, View, index};
+use super::{Place, Slices, View, index};
 use crate::manifest::damaged;
 
 /// How much is read at once to look at headers, and at whole batches.
 const FOR_HEADERS: u64 = 8 << 10;
-const FOR_BATCHES: u64 = 128 << 10;
+const FOR_BATCHES: u64 = 256 << 10;
+/// Smaller reads gain more from the kernel's read-ahead than its page cache costs.
+const WORTH_UNCACHED: u64 = 64 << 10;
 
 pub(crate) struct Reader<'a> {
     pub(super) view: &'a View,
@@ -24,12 +26,18 @@ pub(crate) struct Reader<'a> {
     file: Option<Arc<dyn File>>,
     index: Option<Arc<dyn File>>,
     /// The bytes that were read last, and their position.
-    window: (u64, Vec<u8>),
+    window: Option<(u64, Slice)>,
+    uncached: bool,
 }
 
 impl<'a> Reader<'a> {
     pub(super) fn new(view: &'a View, disk: &'a dyn Disk, file: Option<Arc<dyn File>>) -> Self {
-        Self { view, disk, file, index: None, window: (0, Vec::new()) }
+        Self { view, disk, file, index: None, window: None, uncached: false }
+    }
+
+    /// Whether large reads go past the page cache.
+    pub fn uncached(self, uncached: bool) -> Self {
+        Self { uncached, ..self }
     }
 
     /// The place of the first batch that ends after `offset`, or else the end of the segment. Yet to be confirmed.
@@ -67,7 +75,7 @@ impl<'a> Reader<'a> {
         Ok(best)
     }
 
-    fn slot(&mut self, slot: u64) -> io::Result<Place> {
+    pub(super) fn slot(&mut self, slot: u64) -> io::Result<Place> {
         match self.stored_slot(slot)? {
             Some(place) => Ok(place),
             None => self.rebuild(slot),
@@ -151,27 +159,46 @@ impl<'a> Reader<'a> {
         self.window(place, header.size, ahead)
     }
 
+    /// Adds the batch that was checked last to `slices`.
+    pub(super) fn keep(&self, place: Place, header: &Header, slices: &mut Slices) {
+        let (position, window) = self.window.as_ref().expect("a batch was read");
+        let part = (place.position - position) as usize..(place.position - position) as usize + header.size;
+        if !slices.last_mut().is_some_and(|last| last.join(window, part.clone())) {
+            slices.push(window.slice(part));
+        }
+    }
+
+    /// Reads the range at once, if it can. What goes wrong is for the reads of its parts to find.
+    pub(super) fn preload(&mut self, range: Range<u64>) {
+        self.window = self.load(range).ok().or(self.window.take());
+    }
+
     /// `size` bytes from `place`, or as many as the segment has. If they must be read, `ahead` bytes are.
     fn window(&mut self, place: Place, size: usize, ahead: u64) -> io::Result<&[u8]> {
         let (start, limit) = (place.position, self.view.segment.size);
         let end = limit.min(start + size as u64);
-        if start < self.window.0 || end > self.window.0 + self.window.1.len() as u64 {
+        let holds = |(position, bytes): &mut (u64, Slice)| *position <= start && end <= *position + bytes.len() as u64;
+        let window = match self.window.take_if(holds) {
+            Some(window) => window,
             // What could not be read may lie beyond what is needed.
-            let bytes = self.bytes(start..limit.min(start + ahead)).or_else(|_| self.bytes(start..end));
-            self.window = (start, bytes.map_err(|error| self.damage(place, error))?);
+            None => (self.load(start..limit.min(start + ahead)).or_else(|_| self.load(start..end)))
+                .map_err(|error| self.damage(place, error))?,
+        };
+        let (position, bytes) = self.window.insert(window);
+        Ok(&bytes[(start - *position) as usize..(end - *position) as usize])
+    }
+
+    /// The range, from the start of its first block.
+    fn load(&self, range: Range<u64>) -> io::Result<(u64, Slice)> {
+        let range = range.start - range.start % BLOCK as u64..range.end;
+        let mut buffer = Buffer::new((range.end - range.start) as usize, 0);
+        let in_file = range.start..range.end.min(self.view.written);
+        if let Some(file) = self.file.as_ref().filter(|_| !in_file.is_empty()) {
+            let uncached = self.uncached && in_file.end - in_file.start >= WORTH_UNCACHED;
+            file.read_to(in_file, &mut buffer, uncached)?;
         }
-        Ok(&self.window.1[(start - self.window.0) as usize..(end - self.window.0) as usize])
-    }
-
-    pub(super) fn in_file(&self, range: &Range<u64>) -> Option<FileRange> {
-        let range = range.start..range.end.min(self.view.written);
-        self.file.clone().filter(|_| !range.is_empty()).map(|file| FileRange { file, range })
-    }
-
-    pub fn bytes(&self, range: Range<u64>) -> io::Result<Vec<u8>> {
-        let mut bytes = self.in_file(&range).map_or(Ok(Vec::new()), |part| part.read())?;
-        self.view.in_memory(&range).iter().for_each(|slice| bytes.extend_from_slice(slice));
-        Ok(bytes)
+        self.view.in_memory(&range).iter().for_each(|slice| _ = buffer.append(slice));
+        Ok((range.start, (*buffer).clone()))
     }
 
     pub(super) fn damage(&self, place: Place, why: impl std::fmt::Display) -> io::Error {

@@ -38,8 +38,8 @@ impl Tail {
         Self { generation, size, written: size, synced: size, unindexed: Arc::default(), chunks, batches }
     }
 
-    /// Calls `allocated` with the size of each new chunk.
-    pub fn append(&mut self, mut bytes: &[u8], coming: usize, mut allocated: impl FnMut(usize)) {
+    /// Calls `allocated` with the position and size of each new chunk.
+    pub fn append(&mut self, mut bytes: &[u8], coming: usize, mut allocated: impl FnMut(u64, usize)) {
         loop {
             if let Some((_, chunk)) = self.chunks.back_mut() {
                 let rest = chunk.append(bytes);
@@ -53,7 +53,7 @@ impl Tail {
             let held = (self.size - self.memory_start()) as usize;
             let capacity = (bytes.len() + coming).max(held / 4).next_power_of_two().clamp(BLOCK, LARGEST_CHUNK);
             self.chunks.push_back((self.size, Buffer::new(capacity, self.size)));
-            allocated(capacity);
+            allocated(self.size, capacity);
         }
     }
 
@@ -140,22 +140,41 @@ impl Tail {
         low
     }
 
-    /// Where the oldest chunk ends, and whether it is the only one.
-    pub fn oldest_chunk(&self) -> Option<(u64, bool)> {
-        self.chunks
-            .front()
-            .map(|(position, chunk)| (self.size.min(position + chunk.len() as u64), self.chunks.len() == 1))
+    /// Where the last whole block ends.
+    pub fn blocks_end(&self) -> u64 {
+        self.size - self.size % BLOCK as u64
+    }
+
+    pub fn oldest_chunk(&self) -> Option<Range<u64>> {
+        self.chunks.front().map(|(position, chunk)| *position..self.size.min(position + chunk.len() as u64))
     }
 
     /// Frees the oldest chunk, which must have been written, and returns its size.
     pub fn evict(&mut self) -> usize {
         let freed = self.chunks.pop_front().map_or(0, |(_, chunk)| chunk.capacity());
-        let start = self.memory_start();
-        self.batches.drain(..self.batches.partition_point(|&(_, position)| position < start));
+        self.forget_batches_before(self.memory_start());
         if self.chunks.is_empty() {
             (self.chunks, self.batches) = Default::default();
         }
         freed
+    }
+
+    /// Cuts the only chunk down to its partial block. The rest must have been written. Returns the memory freed.
+    pub fn keep_last_block(&mut self) -> usize {
+        let start = self.blocks_end().max(self.memory_start());
+        let (position, chunk) = &mut self.chunks[0];
+        let freed = chunk.capacity() - BLOCK;
+        if freed > 0 {
+            let mut block = Buffer::new(BLOCK, start);
+            block.append(&chunk[(start - *position) as usize..]);
+            (*position, *chunk) = (start, block);
+            self.forget_batches_before(start);
+        }
+        freed
+    }
+
+    fn forget_batches_before(&mut self, start: u64) {
+        self.batches.drain(..self.batches.partition_point(|&(_, position)| position < start));
     }
 
     /// Ends the segment at `size` and `end`, after which it takes no appends. Returns the memory freed.

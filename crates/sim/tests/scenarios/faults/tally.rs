@@ -11,6 +11,7 @@ const ENOUGH_RUNS: usize = 200;
 const PATHS: &[(&str, &str)] = &[
     ("batches recognised as retries", "is a retry"),
     ("bits flipped", "flipping a bit"),
+    ("blocks parked", "parks its last block"),
     ("checkpoints", "took checkpoint"),
     ("commits fenced", "commit is fenced"),
     ("compactions", "compacted partition"),

@@ -13,7 +13,9 @@ use super::session::{Entry, Session};
 use crate::api::Context;
 
 /// How many partitions of one fetch are read from disk at a time.
-const DISK_READS: usize = 4;
+const DISK_READS: usize = 8;
+/// A reply takes no more from the disk once it has this much, which bounds the memory for a reader that is behind.
+const DISK_BYTES: usize = 8 << 20;
 /// How often a fetch looks for memory while there is none.
 const RETRY: Duration = Duration::from_millis(50);
 
@@ -27,6 +29,7 @@ pub(super) struct Reply<'a> {
     /// The memory that the node can spare for the reply, and what its records take of that.
     room: usize,
     held: usize,
+    from_disk: usize,
     /// There is an error to report, or more records than fit, so waiting would gain nothing.
     complete: bool,
     /// There are too few records yet. They are not kept during the wait, whose length is for the client to choose.
@@ -42,7 +45,8 @@ enum Slow {
 
 impl<'a> Reply<'a> {
     pub fn new(cx: &'a Context, session: &'a mut Session, min_bytes: usize, max_bytes: usize) -> Self {
-        Self { cx, session, min_bytes, max_bytes, bytes: 0, room: 0, held: 0, complete: false, counting: false }
+        let (bytes, room, held, from_disk, complete, counting) = Default::default();
+        Self { cx, session, min_bytes, max_bytes, bytes, room, held, from_disk, complete, counting }
     }
 
     pub fn is_ready(&self) -> bool {
@@ -75,7 +79,7 @@ impl<'a> Reply<'a> {
 
     /// Looks at each partition that has changed.
     pub async fn gather(&mut self) {
-        (self.room, self.held) = (self.cx.account.room(), 0);
+        (self.room, self.held, self.from_disk) = (self.cx.account.room(), 0, 0);
         self.session.check_inbox();
         let mut slow = Vec::new();
         while let Some(at) = self.session.next_changed() {
@@ -98,6 +102,10 @@ impl<'a> Reply<'a> {
 
     fn limit(&self) -> usize {
         self.max_bytes.min(self.room)
+    }
+
+    fn has_room(&self) -> bool {
+        self.bytes < self.limit() && self.held < self.room && self.from_disk < DISK_BYTES
     }
 
     fn fetch(&self, entry: &Entry) -> Fetch<'static> {
@@ -150,18 +158,18 @@ impl<'a> Reply<'a> {
     /// Takes the slow steps, as many at once as are sure to fit in the reply.
     async fn finish(&mut self, slow: Vec<(usize, Slow)>) {
         let (mut slow, mut charge) = (slow.into_iter().peekable(), self.cx.account.charge());
-        let per_file = self.cx.broker.memory.per_file;
         while slow.peek().is_some() {
-            let (mut steps, before) = (Vec::new(), (self.bytes, self.held));
-            while let Some((at, step)) = slow.next_if(|_| {
-                steps.is_empty() || (steps.len() < 64 && self.bytes < self.limit() && self.held < self.room)
-            }) {
+            let (mut steps, before) = (Vec::new(), (self.bytes, self.held, self.from_disk));
+            while let Some((at, step)) = slow.next_if(|_| steps.is_empty() || (steps.len() < 64 && self.has_room())) {
                 let entry = &self.session.entries[at];
-                let (fetch, partition) = (self.fetch(entry), entry.partition.clone().expect("it was just looked at"));
-                let fits = fetch.oversized || (fetch.max_bytes > 0 && self.held < self.room);
+                let (mut fetch, partition) =
+                    (self.fetch(entry), entry.partition.clone().expect("it was just looked at"));
+                fetch.max_bytes = fetch.max_bytes.min(DISK_BYTES);
+                let fits = fetch.oversized || (fetch.max_bytes > 0 && self.has_room());
                 if fits && matches!(step, Slow::Disk(_)) {
                     self.bytes += fetch.max_bytes;
-                    self.held += per_file;
+                    self.held += fetch.max_bytes;
+                    self.from_disk += fetch.max_bytes;
                 }
                 steps.push(async move {
                     let outcome = match step {
@@ -177,7 +185,7 @@ impl<'a> Reply<'a> {
                 });
             }
             charge.set(self.held);
-            (self.bytes, self.held) = before;
+            (self.bytes, self.held, self.from_disk) = before;
             let mut outcomes = stream::iter(steps).buffered(DISK_READS);
             while let Some((at, outcome)) = outcomes.next().await {
                 match outcome {
@@ -186,7 +194,8 @@ impl<'a> Reply<'a> {
                         self.answer(at, bounds, Records::default())
                     }
                     Ok((bounds, records)) => {
-                        self.held += if records.size > 0 { per_file } else { 0 };
+                        self.held += records.size;
+                        self.from_disk += records.size;
                         self.answer(at, bounds, records)
                     }
                     Err(error) => self.fail(at, error),

@@ -1,0 +1,75 @@
+//! Many logs that share the memory for tails.
+
+use sortie_host::{BLOCK, Host};
+use sortie_protocol::Offset;
+use sortie_sim::Machine;
+use sortie_storage::{Options, Storage};
+
+use crate::harness::seconds;
+use crate::storage::{SMALL, append, batch, open_log, read, until_stored};
+
+const ROUNDS: usize = 5;
+
+/// In each round every quiet log takes a batch of `size`, and a busy one more than the tails hold.
+async fn load(host: &Host, storage: &Storage, quiet: usize, size: usize) {
+    let logs = Vec::from_iter((0..=quiet).map(|index| open_log(storage, index)));
+    for round in 0..ROUNDS {
+        for log in &logs[1..] {
+            storage.room().await;
+            append(host, log, &batch(round, size, 1));
+        }
+        for at in 0..10 {
+            storage.room().await;
+            append(host, &logs[0], &batch(10 * round + at, 100_000, 1));
+        }
+    }
+    for log in &logs {
+        until_stored(host, log).await;
+    }
+}
+
+/// How many quiet logs have had a partial block written, which takes a sync.
+fn synced_alone(machine: &Machine) -> usize {
+    let is_quiet = |path: &str| path.ends_with(".log") && !path.contains("-0.");
+    machine.files().iter().filter(|(path, size)| is_quiet(path) && size % BLOCK as u64 != 0).count()
+}
+
+async fn check_after_a_power_cut(machine: &Machine, quiet: usize, size: usize) {
+    machine.cut_power();
+    let check = machine.run(async move |host| {
+        let storage = Storage::open(&host, SMALL).await.unwrap();
+        let written = Vec::from_iter((0..ROUNDS).map(|round| batch(round, size, 1).bytes[16..].to_vec()));
+        for index in 1..=quiet {
+            assert!(read(&open_log(&storage, index), Offset(0), Offset(ROUNDS as i64), 1 << 20).await == written);
+        }
+    });
+    check.await.unwrap();
+}
+
+#[test]
+fn a_busy_log_does_not_cost_quiet_ones_a_sync_each_until_they_are_idle() {
+    for (size, idle) in [(100, false), (10_000, false), (100, true)] {
+        sortie_sim::run(0, async |world| {
+            let machine = world.machine("node");
+            let work = machine.run(async move |host| {
+                let storage = Storage::open(&host, Options { most_tail_bytes: 2 << 20, ..SMALL }).await.unwrap();
+                load(&host, &storage, 30, size).await;
+                host.sleep(seconds(if idle { 150 } else { 0 })).await;
+            });
+            work.await.unwrap();
+            assert_eq!(synced_alone(&machine), if idle { 30 } else { 0 });
+            check_after_a_power_cut(&machine, 30, size).await;
+        });
+    }
+}
+
+#[test]
+fn more_active_logs_than_the_tails_have_blocks_all_go_on() {
+    sortie_sim::run(0, async |world| {
+        let machine = world.machine("node");
+        let work = machine.run(async |host| load(&host, &Storage::open(&host, SMALL).await.unwrap(), 150, 100).await);
+        work.await.unwrap();
+        assert!(synced_alone(&machine) > 0);
+        check_after_a_power_cut(&machine, 150, 100).await;
+    });
+}
