@@ -106,12 +106,12 @@ pub struct Format {
 impl Format {
     /// Replaces the file. After a crash it is the old one or the new one; after this returns, the new one.
     pub fn save(self, disk: &dyn Disk, path: &str, payload: &[u8]) -> io::Result<()> {
-        let mut bytes = [self.magic, &self.version.to_le_bytes()[..], payload, &[0; 4]].concat();
-        let (framed, sum) = bytes.split_last_chunk_mut().expect("four bytes were added");
-        *sum = checksum(framed).to_le_bytes();
+        let mut bytes = Buffer::new(payload.len() + 16, 0);
+        [self.magic, &self.version.to_le_bytes()[..], payload].iter().for_each(|part| _ = bytes.append(part));
+        bytes.append(&checksum(&bytes).to_le_bytes());
         let temporary = format!("{path}.new");
         let file = disk.open_or_create(&temporary)?;
-        file.write_at(0, &bytes)?;
+        file.write_uncached(0, &[&bytes])?;
         file.set_size(bytes.len() as u64)?;
         file.sync()?;
         disk.rename(&temporary, path)?;

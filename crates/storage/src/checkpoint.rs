@@ -30,7 +30,7 @@ const AFTER_CHANGE: Duration = Duration::from_secs(30);
 /// While a tail is in memory and grows, its index slots wait until there are this many. A crash loses them, and the
 /// first reader there works them out again.
 const WORTH_INDEXING: usize = 16;
-const AT_ONCE: usize = 8;
+const AT_ONCE: usize = 32;
 
 pub(crate) struct Checkpoints {
     /// Kept in each manifest until the cluster has acted on it.
@@ -43,6 +43,8 @@ pub(crate) struct Checkpoints {
     begun: AtomicU64,
     finished: watch::Sender<u64>,
     written: AtomicU64,
+    /// How many logs the last one had to sync.
+    active_logs: AtomicU64,
     /// Held during a checkpoint. True after the last.
     closed: tokio::sync::Mutex<bool>,
 }
@@ -56,7 +58,7 @@ pub(crate) enum Garbage {
 
 impl Checkpoints {
     pub fn new(last_stop: LastStop) -> Self {
-        let (garbage, littered, requested, wanted, begun, finished, written, closed) = Default::default();
+        let (garbage, littered, requested, wanted, begun, finished, written, active_logs, closed) = Default::default();
         Self {
             last_stop: Some(last_stop).into(),
             garbage,
@@ -66,6 +68,7 @@ impl Checkpoints {
             begun,
             finished,
             written,
+            active_logs,
             closed,
         }
     }
@@ -87,6 +90,10 @@ impl Checkpoints {
         if self.wanted.fetch_max(wanted, SeqCst) < wanted {
             self.requested.notify_one();
         }
+    }
+
+    pub fn active_logs(&self) -> u64 {
+        self.active_logs.load(SeqCst)
     }
 
     pub fn next_number(&self) -> u64 {
@@ -140,14 +147,14 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
     let garbage = std::mem::take(&mut *checkpoints.garbage.lock());
     let stop = closing.unwrap_or(LastStop::Crash);
     let stop = checkpoints.last_stop.lock().map_or(stop, |last| last.max(stop));
-    let cursor = journal.cursor();
+    let (ring, cursor) = journal.replay_from();
     let (logs, next_number) = {
         let logs = shared.logs.lock();
         (logs.values().cloned().collect::<Vec<_>>(), shared.next_number.load(SeqCst))
     };
 
     let mut bytes = Vec::new();
-    manifest::put_head(&mut bytes, &Head { stop, closed: closing.is_some(), ring: journal.ring, cursor, next_number });
+    manifest::put_head(&mut bytes, &Head { stop, closed: closing.is_some(), ring, cursor, next_number });
     let (mut slots, mut owed) = (Vec::new(), Vec::new());
     let mut snapshots = stream::iter(logs).map(|log| snapshot(log, closing.is_some())).buffered(AT_ONCE);
     while let Some(snapshot) = snapshots.next().await.transpose()? {
@@ -155,6 +162,7 @@ pub(crate) async fn take(shared: &Arc<Shared>, closing: Option<LastStop>) -> io:
         slots.extend(snapshot.slots);
         owed.extend(snapshot.owed);
     }
+    checkpoints.active_logs.store(owed.len() as u64, SeqCst);
     flush::settle(host, owed).await?;
     host.blocking(Queue::Write, move |disk| manifest::save(disk, &bytes)).await?;
     journal.free_to(cursor);

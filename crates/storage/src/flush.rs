@@ -3,7 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
-use sortie_host::{BLOCK, Disk, Host, Queue};
+use sortie_host::{BLOCK, Disk, Host, Queue, checksum};
 
 use crate::layout::{LOGS, SegmentName, UNEXPLAINED};
 use crate::log::{Log, LogGuard, State};
@@ -191,12 +191,18 @@ pub(crate) fn bypass(log: &Arc<Log>) {
     task.detach();
 }
 
+/// True from somewhere between a half and the whole of [`WORTH_WRITING`] on. Logs that fill at the same pace would
+/// otherwise all be written at the same moment, and the journal would wait behind them.
+fn is_worth_writing(tail: &Tail) -> bool {
+    let scatter = || u64::from(checksum([tail.generation, tail.written].map(u64::to_le_bytes).as_flattened()));
+    let half = WORTH_WRITING / 2;
+    (tail.size - tail.written).checked_sub(half).is_some_and(|beyond| beyond >= scatter() % half)
+}
+
 /// Starts writing if the log has a large tail or a finished segment.
 pub(crate) fn if_due(mut guard: LogGuard<'_>) {
     let state = &mut *guard.state;
-    let due = |tail: &Tail| {
-        tail.size - tail.written >= WORTH_WRITING || (tail.synced < tail.size && !state.is_active(tail.generation))
-    };
+    let due = |tail: &Tail| is_worth_writing(tail) || (tail.synced < tail.size && !state.is_active(tail.generation));
     if state.flushing || !state.tails.iter().any(due) {
         return;
     }

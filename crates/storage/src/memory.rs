@@ -20,7 +20,7 @@ use crate::{Options, Shared};
 /// A chunk goes at this age in any case, so that a quiet partition comes to cost nothing.
 const OLDEST: Duration = Duration::from_secs(60);
 /// How many logs may be written at once to free memory.
-const AT_ONCE: usize = 16;
+const AT_ONCE: usize = 32;
 /// What each log with a parked block adds to the budget, so that many active logs still make writes of some size.
 const PER_LOG: usize = 16 << 10;
 

@@ -7,6 +7,8 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use parking_lot::Mutex;
+
 use crate::{BLOCK, Buffer, Disk, File, Space};
 
 /// From this many files on, one sync of their file system is quicker than a sync of each.
@@ -35,7 +37,7 @@ impl RealDisk {
     fn open_with(&self, path: &str, create: bool) -> io::Result<Arc<dyn File>> {
         self.at(path, |path| {
             let file = OpenOptions::new().read(true).write(true).create(create).truncate(false).open(path)?;
-            Ok(Arc::new(RealFile { file, path: path.to_owned(), direct: OnceLock::new() }) as Arc<dyn File>)
+            Ok(Arc::new(RealFile { file, path: path.to_owned(), direct: false.into() }) as Arc<dyn File>)
         })
     }
 }
@@ -122,8 +124,8 @@ impl Disk for RealDisk {
 struct RealFile {
     file: fs::File,
     path: PathBuf,
-    /// The same file opened for direct I/O on first use, if its file system has that.
-    direct: OnceLock<Option<fs::File>>,
+    /// Whether the descriptor is set for direct I/O. Held during each read and write.
+    direct: Mutex<bool>,
 }
 
 impl RealFile {
@@ -131,15 +133,34 @@ impl RealFile {
         result.map_err(|error| naming(&self.path, error))
     }
 
-    fn direct(&self) -> Option<&fs::File> {
-        #[cfg(target_os = "linux")]
-        self.direct.get_or_init(|| {
-            use std::os::unix::fs::OpenOptionsExt;
+    /// Reads or writes, with direct I/O if that is `wanted` and the file system has it.
+    fn transfer<T>(&self, wanted: bool, action: impl FnOnce(&fs::File) -> io::Result<T>) -> io::Result<T> {
+        let mut direct = self.direct.lock();
+        if *direct != wanted && set_direct(&self.file, wanted).is_ok() {
+            *direct = wanted;
+        }
+        self.named(action(&self.file))
+    }
+}
 
-            let flag = rustix::fs::OFlags::DIRECT.bits() as i32;
-            OpenOptions::new().read(true).write(true).custom_flags(flag).open(&self.path).ok()
-        });
-        self.direct.get()?.as_ref()
+#[cfg(target_os = "linux")]
+fn set_direct(file: &fs::File, direct: bool) -> io::Result<()> {
+    use rustix::fs::OFlags;
+
+    Ok(rustix::fs::fcntl_setfl(file, if direct { OFlags::DIRECT } else { OFlags::empty() })?)
+}
+
+#[cfg(not(target_os = "linux"))]
+fn set_direct(_: &fs::File, _: bool) -> io::Result<()> {
+    Err(ErrorKind::Unsupported.into())
+}
+
+/// The bytes that one call has moved, which may be none only if it was interrupted.
+fn progress(moved: io::Result<usize>, stuck: ErrorKind) -> io::Result<usize> {
+    match moved {
+        Ok(0) => Err(stuck.into()),
+        Err(error) if error.kind() == ErrorKind::Interrupted => Ok(0),
+        moved => moved,
     }
 }
 
@@ -149,11 +170,11 @@ impl File for RealFile {
     }
 
     fn read_at(&self, position: u64, bytes: &mut [u8]) -> io::Result<()> {
-        self.named(self.file.read_exact_at(bytes, position))
+        self.transfer(false, |file| file.read_exact_at(bytes, position))
     }
 
     fn write_at(&self, position: u64, bytes: &[u8]) -> io::Result<()> {
-        self.named(self.file.write_all_at(bytes, position))
+        self.transfer(false, |file| file.write_all_at(bytes, position))
     }
 
     fn set_size(&self, size: u64) -> io::Result<()> {
@@ -166,7 +187,6 @@ impl File for RealFile {
 
     #[cfg(target_os = "linux")]
     fn write_uncached(&self, mut position: u64, parts: &[&[u8]]) -> io::Result<()> {
-        let direct = self.direct();
         let mut slices: Vec<_> =
             parts.iter().filter(|part| !part.is_empty()).map(|part| io::IoSlice::new(part)).collect();
         let mut rest = &mut slices[..];
@@ -174,24 +194,18 @@ impl File for RealFile {
             let misplaced = position as usize % BLOCK;
             let starts_a_block = |slice: &[u8]| misplaced == 0 && (slice.as_ptr() as usize).is_multiple_of(BLOCK);
             let whole = rest.iter().take_while(|slice| starts_a_block(slice) && slice.len().is_multiple_of(BLOCK));
-            let written = match (direct, whole.take(1024).count()) {
-                (Some(direct), count @ 1..) => {
-                    rustix::io::pwritev(direct, &rest[..count], position).map_err(Into::into)
-                }
-                (Some(direct), 0) if starts_a_block(first) && first.len() > BLOCK => {
-                    direct.write_at(&first[..first.len() / BLOCK * BLOCK], position)
-                }
-                (Some(_), 0) if misplaced > 0 => {
-                    self.file.write_at(&first[..first.len().min(BLOCK - misplaced)], position)
-                }
-                _ => self.file.write_at(first, position),
+            let write = |direct, size: usize| {
+                self.transfer(direct, |file| progress(file.write_at(&first[..size], position), ErrorKind::WriteZero))
             };
-            let written = match written {
-                Ok(0) => Err(ErrorKind::WriteZero.into()),
-                Err(error) if error.kind() == ErrorKind::Interrupted => Ok(0),
-                written => written,
-            };
-            let written = self.named(written)?;
+            let written = match whole.take(1024).count() {
+                0 if starts_a_block(first) && first.len() > BLOCK => write(true, first.len() / BLOCK * BLOCK),
+                0 if misplaced > 0 => write(false, first.len().min(BLOCK - misplaced)),
+                0 => write(false, first.len()),
+                count => self.transfer(true, |file| {
+                    let written = rustix::io::pwritev(file, &rest[..count], position);
+                    progress(written.map_err(Into::into), ErrorKind::WriteZero)
+                }),
+            }?;
             position += written as u64;
             io::IoSlice::advance_slices(&mut rest, written);
         }
@@ -202,15 +216,11 @@ impl File for RealFile {
         while !range.is_empty() {
             let wanted = (range.end - range.start) as usize;
             let is_aligned = (range.start as usize).is_multiple_of(BLOCK) && buffer.room().is_multiple_of(BLOCK);
-            let (file, size) = match (uncached && is_aligned).then(|| self.direct()).flatten() {
-                Some(direct) => (direct, wanted.next_multiple_of(BLOCK)),
-                None => (&self.file, wanted),
-            };
-            let read = buffer.fill(wanted, |room| Ok(rustix::io::pread(file, &mut room[..size], range.start)?.0));
-            range.start += self.named(match read {
-                Ok(0) => Err(ErrorKind::UnexpectedEof.into()),
-                Err(error) if error.kind() == ErrorKind::Interrupted => Ok(0),
-                read => read,
+            let direct = uncached && is_aligned;
+            let size = if direct { wanted.next_multiple_of(BLOCK) } else { wanted };
+            range.start += self.transfer(direct, |file| {
+                let read = buffer.fill(wanted, |room| Ok(rustix::io::pread(file, &mut room[..size], range.start)?.0));
+                progress(read, ErrorKind::UnexpectedEof)
             })? as u64;
         }
         Ok(())

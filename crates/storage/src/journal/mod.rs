@@ -26,14 +26,20 @@ const ROUND_BYTES: usize = 4 << 20;
 /// more from sharing a write than they lose by waiting for it.
 const PAUSE: Duration = Duration::from_micros(50);
 const SMALL_ROUND: u64 = 32 << 10;
-/// The file grows by up to this much at a time, so that few syncs have to record its size.
-const GROWTH: u64 = 4 << 20;
+/// The file grows by up to this much at a time, so that few syncs have to record its size, and none waits long.
+const GROWTH: u64 = 1 << 20;
 const LEAST_GROWTH: u64 = 64 << 10;
+/// A checkpoint writes each active log, so with thousands of them it must come seldom. A ring that fills up is
+/// replaced by one with this much for each, up to so many times the first.
+const BYTES_PER_LOG: u64 = 128 << 10;
+const MOST_ENLARGED: u64 = 4;
 /// Of a file that has never had a round.
 pub(crate) const EMPTY_SIZE: u64 = BLOCK as u64;
 
 pub(crate) struct Journal {
-    pub ring: Ring,
+    /// With the ring that the next checkpoint is to begin. While there is one of those, no round is written.
+    rings: Mutex<(Ring, Option<Ring>)>,
+    most_capacity: u64,
     /// Logs with changes to store.
     queue: Mutex<Vec<Arc<Log>>>,
     queued: Notify,
@@ -50,7 +56,8 @@ pub(crate) struct Journal {
 impl Journal {
     pub fn new(ring: Ring, file: Arc<dyn File>) -> Self {
         let (queue, queued, cursor, synced_to, free_to) = Default::default();
-        Self { ring, queue, queued, cursor, synced_to, free_to, file: Some(file).into() }
+        let (rings, most_capacity) = (Mutex::new((ring, None)), ring.capacity.saturating_mul(MOST_ENLARGED));
+        Self { rings, most_capacity, queue, queued, cursor, synced_to, free_to, file: Some(file).into() }
     }
 
     pub fn enqueue(&self, log: Arc<Log>) {
@@ -60,6 +67,24 @@ impl Journal {
             drop(queue);
             self.queued.notify_one();
         }
+    }
+
+    /// Where a checkpoint that begins now has replay start.
+    pub fn replay_from(&self) -> (Ring, u64) {
+        let (ring, next) = &mut *self.rings.lock();
+        if let Some(next) = next.take() {
+            *ring = next;
+            [&self.free_to, &self.synced_to, &self.cursor].iter().for_each(|cursor| cursor.store(0, SeqCst));
+        }
+        (*ring, self.cursor())
+    }
+
+    /// Whether a larger ring is to follow. It begins a new life, just as a start does.
+    fn enlarge(&self, active_logs: u64) -> bool {
+        let (ring, next) = &mut *self.rings.lock();
+        let capacity = self.most_capacity.min(active_logs * BYTES_PER_LOG);
+        *next = (capacity >= 2 * ring.capacity).then_some(Ring { life: ring.life + 1, capacity, ..*ring });
+        next.inspect(|_| tracing::info!("the journal grows to {} MiB for {active_logs} logs", capacity >> 20)).is_some()
     }
 
     pub fn cursor(&self) -> u64 {
@@ -187,12 +212,16 @@ impl Writer<'_> {
     /// Makes the entries durable, and empties them.
     async fn store(&mut self, sync: bool) {
         let Shared { host, journal, checkpoints, .. } = &**self.shared;
-        let (ring, size) = (journal.ring, ring::round_size(&self.entries));
+        let (ring, size) = (journal.rings.lock().0, ring::round_size(&self.entries));
         // A checkpoint that begins from now on has these changes itself. That also stores a round which is larger
         // than the whole ring.
         let covering = checkpoints.next_number();
         while journal.used() + size > ring.capacity {
-            if checkpoints.any().await >= covering {
+            let enlarged = journal.enlarge(checkpoints.active_logs());
+            if enlarged {
+                checkpoints.next().await;
+            }
+            if enlarged || checkpoints.any().await >= covering {
                 self.sync_by = None;
                 return self.entries.clear();
             }

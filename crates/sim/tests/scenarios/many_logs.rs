@@ -1,8 +1,11 @@
-//! Many logs that share the memory for tails.
+//! Many logs that share the journal and the memory for tails.
 
+use std::sync::Arc;
+
+use parking_lot::Mutex;
 use sortie_host::{BLOCK, Host};
 use sortie_protocol::Offset;
-use sortie_sim::Machine;
+use sortie_sim::{DiskFault, Machine};
 use sortie_storage::{Options, Storage};
 
 use crate::harness::seconds;
@@ -72,4 +75,44 @@ fn more_active_logs_than_the_tails_have_blocks_all_go_on() {
         assert!(synced_alone(&machine) > 0);
         check_after_a_power_cut(&machine, 150, 100).await;
     });
+}
+
+#[test]
+fn a_journal_that_many_logs_fill_grows_and_loses_nothing_in_a_crash_at_any_point() {
+    const LOGS: usize = 16;
+    let grew = sortie_sim::seeds(12).into_iter().map(|seed| {
+        sortie_sim::run(seed, async |world| {
+            let (machine, mut rng) = (world.machine("node"), world.rng("crashes"));
+            let stored = Arc::new(Mutex::new([0; LOGS]));
+            for life in 0..4 {
+                let fault = if rng.bool() { DiskFault::PowerCut } else { DiskFault::Kill };
+                let (path, most) = [("manifest", 30), ("journal", 60), ("logs", 300)][rng.usize(..3)];
+                machine.plant(fault, path, if life < 3 { rng.u32(..most) } else { u32::MAX });
+                let stored = stored.clone();
+                let work = machine.run(async move |host| {
+                    let storage = Storage::open(&host, Options { journal_bytes: 256 << 10, ..SMALL }).await.unwrap();
+                    let logs = Vec::from_iter((0..LOGS).map(|index| open_log(&storage, index)));
+                    for (index, log) in logs.iter().enumerate() {
+                        let end = log.lock().end();
+                        assert!(read(log, Offset(0), end, 1 << 20).await.len() as i64 >= stored.lock()[index]);
+                    }
+                    for _ in 0..12 {
+                        for log in &logs {
+                            let end = log.lock().end();
+                            append(&host, log, &batch(end.0 as usize, 6000, 1));
+                        }
+                        for (index, log) in logs.iter().enumerate() {
+                            until_stored(&host, log).await;
+                            stored.lock()[index] = log.lock().stored().end.0;
+                        }
+                    }
+                });
+                work.await;
+                machine.defuse();
+                machine.cut_power();
+            }
+            world.logged("the journal grows")
+        })
+    });
+    assert!(grew.sum::<usize>() > 0);
 }

@@ -3,34 +3,19 @@
 //! `BytesMut` cannot do this job: direct I/O needs aligned memory, and slices that span many appends.
 #![allow(unsafe_code)]
 
-use std::alloc::{self, Layout};
+mod slabs;
+
 use std::io;
 use std::mem::MaybeUninit;
 use std::ops::{Deref, Range};
-use std::ptr::NonNull;
 use std::sync::Arc;
+
+use self::slabs::Blocks;
 
 /// The unit of direct I/O.
 pub const BLOCK: usize = 4096;
 
-struct Allocation {
-    start: NonNull<u8>,
-    layout: Layout,
-}
-
-// SAFETY: the memory is owned, and `Buffer` never writes a byte that a `Slice` can see.
-unsafe impl Send for Allocation {}
-// SAFETY: as above.
-unsafe impl Sync for Allocation {}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // SAFETY: `Buffer::new` allocated it with this layout.
-        unsafe { alloc::dealloc(self.start.as_ptr(), self.layout) }
-    }
-}
-
-/// The writing end. It dereferences to the bytes appended so far.
+/// The writing end. It dereferences to the bytes appended so far, and never writes a byte that a [`Slice`] can see.
 pub struct Buffer {
     filled: Slice,
 }
@@ -38,7 +23,7 @@ pub struct Buffer {
 /// Bytes of a [`Buffer`], which stay valid and unchanged for as long as this lives.
 #[derive(Clone)]
 pub struct Slice {
-    allocation: Arc<Allocation>,
+    allocation: Arc<Blocks>,
     range: Range<usize>,
 }
 
@@ -46,15 +31,12 @@ impl Buffer {
     /// A buffer of `capacity` bytes, rounded up to whole blocks, for data that belongs at `position` in a file. It
     /// leaves its first `position % BLOCK` bytes unused, so that blocks of memory and of the file coincide.
     pub fn new(capacity: usize, position: u64) -> Self {
-        let layout = Layout::from_size_align(capacity.max(1).next_multiple_of(BLOCK), BLOCK).expect("a sane capacity");
-        // SAFETY: the size is not zero.
-        let start = NonNull::new(unsafe { alloc::alloc(layout) }).unwrap_or_else(|| alloc::handle_alloc_error(layout));
         let skip = (position % BLOCK as u64) as usize;
-        Self { filled: Slice { allocation: Arc::new(Allocation { start, layout }), range: skip..skip } }
+        Self { filled: Slice { allocation: Arc::new(Blocks::new(capacity)), range: skip..skip } }
     }
 
     pub fn capacity(&self) -> usize {
-        self.filled.allocation.layout.size()
+        self.filled.allocation.size
     }
 
     pub fn room(&self) -> usize {
@@ -118,7 +100,7 @@ impl Deref for Buffer {
 impl Slice {
     /// All the memory that this keeps alive.
     pub(crate) fn pinned(&self) -> usize {
-        self.allocation.layout.size()
+        self.allocation.size
     }
 
     pub fn slice(&self, range: Range<usize>) -> Slice {
