@@ -80,7 +80,7 @@ fn more_active_logs_than_the_tails_have_blocks_all_go_on() {
 #[test]
 fn a_journal_that_many_logs_fill_grows_and_loses_nothing_in_a_crash_at_any_point() {
     const LOGS: usize = 16;
-    let grew = sortie_sim::seeds(12).into_iter().map(|seed| {
+    for seed in sortie_sim::seeds(12) {
         sortie_sim::run(seed, async |world| {
             let (machine, mut rng) = (world.machine("node"), world.rng("crashes"));
             let stored = Arc::new(Mutex::new([0; LOGS]));
@@ -111,8 +111,7 @@ fn a_journal_that_many_logs_fill_grows_and_loses_nothing_in_a_crash_at_any_point
                 machine.defuse();
                 machine.cut_power();
             }
-            world.logged("the journal grows")
-        })
-    });
-    assert!(grew.sum::<usize>() > 0);
+            assert!(world.logged("the journal grows") > 0);
+        });
+    }
 }
