@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use sortie_config::Settings;
 use sortie_host::{Budget, Pool};
+use sortie_storage::Options;
 use tokio::sync::Semaphore;
 
 /// What a batch may decompress to, unless its topic allows very large ones.
@@ -29,4 +30,11 @@ impl Memory {
             decompressions: Arc::new(Semaphore::new((shares.decompression / LARGE_BATCH).max(1))),
         }
     }
+}
+
+pub(crate) fn storage_options(settings: &Settings) -> Options {
+    let (shares, journal_bytes) = (settings.memory_shares(), settings.journal_bytes);
+    // A start after a crash holds the journal's records in memory.
+    let most_journal_bytes = journal_bytes.saturating_mul(4).min(shares.total as u64);
+    Options { journal_bytes, most_journal_bytes, tail_bytes: settings.tail_bytes, most_tail_bytes: shares.tails }
 }

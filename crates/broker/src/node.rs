@@ -13,7 +13,7 @@ use sortie_host::{Host, Listener, Queue, Task};
 use sortie_metadata::LastStop;
 use sortie_protocol::BrokerId;
 use sortie_replica::{Logs, Replicas};
-use sortie_storage::{Options, Quarantine};
+use sortie_storage::Quarantine;
 use tokio::sync::watch;
 
 use crate::memory::Memory;
@@ -68,11 +68,7 @@ impl Node {
         host.blocking(Queue::Metadata, |disk| disk.lock()).await.map_err(unusable)?;
         let clients = listen(&host, &settings.listen, "--listen").await?;
         let peer_listener = listen(&host, &settings.peer_listen, "--peer-listen").await?;
-        let options = Options {
-            journal_bytes: settings.journal_bytes,
-            tail_bytes: settings.tail_bytes,
-            most_tail_bytes: settings.memory_shares().tails,
-        };
+        let options = crate::memory::storage_options(&settings);
         let can_refill = !settings.peers.is_empty();
         let (storage, quarantine) = Quarantine::open(&host, options, can_refill).await.map_err(unusable)?;
         let logs = Logs::new(storage, quarantine);

@@ -9,7 +9,6 @@ use sortie_config::Settings;
 use sortie_host::{Host, Queue};
 use sortie_metadata::{Image, Partition};
 use sortie_protocol::{Offset, PartitionId};
-use sortie_storage::Options;
 use sortie_storage::salvage::{self, Finding, Request};
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -56,11 +55,7 @@ impl Repair {
             leave: if self.force { BTreeSet::new() } else { leave },
         };
         let settings = Settings::default();
-        let options = Options {
-            journal_bytes: settings.journal_bytes,
-            tail_bytes: settings.tail_bytes,
-            most_tail_bytes: settings.memory_shares().tails,
-        };
+        let options = crate::memory::storage_options(&settings);
         let mut findings = Vec::new();
         let outcome = salvage::run(host, options, request, &mut findings).await;
         let name = |id: &PartitionId| match metadata.image.topic(id.topic) {

@@ -107,7 +107,7 @@ table! {
         /// The most that this reads in a second.
         scrub_bytes_per_second: u64, "log.scrub.bytes.per.second" = "8388608", bytes(1, LONG);
         /// How much the journal holds between checkpoints. More means fewer checkpoints and a longer recovery.
-        /// If many busy partitions fill it, it grows to 128 KiB for each, up to four times this.
+        /// If many busy partitions fill it, it grows to 128 KiB for each, up to four times this or inflight.memory.bytes.
         journal_bytes: u64, "journal.bytes" = "268435456", bytes(MIB, LONG);
         /// The memory for the newest records of all partitions, from which most reads are served. When that is short,
         /// each active partition adds 16 KiB. At most an eighth of inflight.memory.bytes is used.

@@ -23,20 +23,15 @@ pub trait Disk: Send + Sync + 'static {
     fn remove(&self, path: &str) -> io::Result<()>;
     fn sync_dir(&self, dir: &str) -> io::Result<()>;
 
-    /// Syncs each of these that exists. All are under `top`, and the files' unsynced writes were uncached whole blocks.
-    fn sync_all(&self, _top: &str, files: &[String], dirs: &[String]) -> io::Result<()> {
-        sync_each(self, files, dirs)
+    /// Syncs every file and directory under `top` at once, or returns false if it cannot be sure to report a failure.
+    fn sync_whole(&self, _top: &str) -> io::Result<bool> {
+        Ok(false)
     }
 
     /// Of the file system that holds the directory, if it has a size.
     fn space(&self) -> io::Result<Option<Space>> {
         Ok(None)
     }
-}
-
-pub(crate) fn sync_each(disk: &(impl Disk + ?Sized), files: &[String], dirs: &[String]) -> io::Result<()> {
-    let synced = files.iter().map(|path| disk.open(path)?.sync()).chain(dirs.iter().map(|dir| disk.sync_dir(dir)));
-    synced.filter(|result| !result.as_ref().is_err_and(|error| error.kind() == ErrorKind::NotFound)).collect()
 }
 
 /// In bytes.

@@ -3,7 +3,8 @@
 use std::io::{self, ErrorKind};
 use std::sync::Arc;
 
-use sortie_host::{BLOCK, Disk, Host, Queue, checksum};
+use futures_util::future::try_join_all;
+use sortie_host::{BLOCK, Disk, File, Host, Queue, checksum};
 
 use crate::layout::{LOGS, SegmentName, UNEXPLAINED};
 use crate::log::{Log, LogGuard, State};
@@ -11,6 +12,10 @@ use crate::segment::{Slices, Tail};
 
 /// A tail with this much unwritten makes a write large enough for the disk's full speed.
 pub(crate) const WORTH_WRITING: u64 = 1 << 20;
+/// From this many files on, one sync of their file system is quicker than a sync of each.
+const MANY_FILES: usize = 64;
+/// How many threads sync files one by one, which leaves some for other writes.
+const SYNCS_AT_ONCE: usize = 4;
 
 /// What to do with the tail of a log's last segment. Earlier segments are always written whole and synced.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,15 +107,18 @@ impl Write {
         if self.trim && file.size()? > self.end {
             file.set_size(self.end)?;
         }
-        if self.sync {
-            file.sync()?;
-            if self.new {
-                disk.sync_dir(&dir)?;
-                disk.sync_dir(LOGS)?;
-            }
-        }
-        Ok(())
+        if self.sync { sync(disk, &*file, &self.name, self.new) } else { Ok(()) }
     }
+}
+
+fn sync(disk: &dyn Disk, file: &dyn File, name: &SegmentName, new: bool) -> io::Result<()> {
+    file.sync()?;
+    if new {
+        let dir = name.log.dir();
+        disk.sync_dir(&dir)?;
+        disk.sync_dir(LOGS)?;
+    }
+    Ok(())
 }
 
 impl Log {
@@ -164,11 +172,18 @@ impl Log {
 }
 
 pub(crate) async fn settle(host: &Host, owed: Vec<Owed>) -> io::Result<()> {
-    let files = Vec::from_iter(owed.iter().map(|owed| owed.name.data()));
-    let mut dirs = Vec::from_iter(owed.iter().filter(|owed| owed.new).map(|owed| owed.name.log.dir()));
-    dirs.extend((!dirs.is_empty()).then(|| LOGS.to_owned()));
-    if !files.is_empty() {
-        host.blocking(Queue::Write, move |disk| disk.sync_all(LOGS, &files, &dirs)).await?;
+    if owed.len() < MANY_FILES || !host.blocking(Queue::Write, |disk| disk.sync_whole(LOGS)).await? {
+        let shares = owed.chunks(owed.len().div_ceil(SYNCS_AT_ONCE).max(1)).map(|share| {
+            let share = Vec::from_iter(share.iter().map(|owed| (owed.name, owed.new)));
+            host.blocking(Queue::Write, move |disk| {
+                share.iter().try_for_each(|(name, new)| match disk.open(&name.data()) {
+                    // It was lost, which a read will find.
+                    Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+                    file => sync(disk, &*file?, name, *new),
+                })
+            })
+        });
+        try_join_all(shares).await?;
     }
     for Owed { log, name, end, .. } in owed {
         let state = &mut log.lock().state;

@@ -46,10 +46,19 @@ pub use crate::repair::{Damage, Lender, Loan, Repair, Stump};
 pub struct Options {
     /// The size of the journal's ring.
     pub journal_bytes: u64,
+    /// What that may grow to while many logs are active.
+    pub most_journal_bytes: u64,
     /// Memory for the tails of all logs together.
     pub tail_bytes: usize,
     /// What that may grow to while many logs are active.
     pub most_tail_bytes: usize,
+}
+
+impl Options {
+    /// With nothing that grows.
+    pub const fn fixed(journal_bytes: u64, tail_bytes: usize) -> Self {
+        Self { journal_bytes, most_journal_bytes: journal_bytes, tail_bytes, most_tail_bytes: tail_bytes }
+    }
 }
 
 /// An open data directory. Dropping it stops all its work, as a crash would.

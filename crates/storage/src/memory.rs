@@ -112,7 +112,7 @@ impl Memory {
 
     fn fit_budget(&self, parked: usize) {
         let budget = self.options.tail_bytes.saturating_add(parked * PER_LOG).min(self.options.most_tail_bytes);
-        if self.budget.swap(budget, SeqCst) < budget {
+        if self.budget.swap(budget, SeqCst) != budget {
             self.freed.notify_waiters();
         }
     }

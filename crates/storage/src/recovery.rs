@@ -53,7 +53,11 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
     let shared = Arc::new(Shared {
         logs: Default::default(),
         next_number: head.next_number.into(),
-        journal: Journal::new(Ring { life: head.ring.life + 1, capacity, ..head.ring }, file.clone()),
+        journal: Journal::new(
+            Ring { life: head.ring.life + 1, capacity, ..head.ring },
+            options.most_journal_bytes,
+            file.clone(),
+        ),
         memory: Memory::new(&host, options),
         checkpoints: Checkpoints::new(head.stop),
         clock: crate::clock::Clock::new(&host),

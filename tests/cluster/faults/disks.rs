@@ -21,7 +21,7 @@ pub fn compare<'a>(dirs: impl Iterator<Item = &'a Path>, topics: &[MetadataRespo
     for (node, dir) in (1..).zip(dirs) {
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
         runtime.block_on(async {
-            let options = Options { journal_bytes: 1 << 20, tail_bytes: 1 << 20, most_tail_bytes: 1 << 20 };
+            let options = Options::fixed(1 << 20, 1 << 20);
             let storage = Storage::open(&Host::real(dir), options).await.unwrap();
             for log in &ledger.logs {
                 let topic = topics.iter().find(|topic| topic.name.as_ref().unwrap().as_str() == log.topic.name);

@@ -99,7 +99,7 @@ impl Deref for Buffer {
 
 impl Slice {
     /// All the memory that this keeps alive.
-    pub(crate) fn pinned(&self) -> usize {
+    pub fn pinned(&self) -> usize {
         self.allocation.size
     }
 

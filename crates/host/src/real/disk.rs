@@ -11,12 +11,12 @@ use parking_lot::Mutex;
 
 use crate::{BLOCK, Buffer, Disk, File, Space};
 
-/// From this many files on, one sync of their file system is quicker than a sync of each.
-#[cfg(target_os = "linux")]
-const MANY_FILES: usize = 64;
 /// ext4, XFS and Btrfs. Others, such as FUSE, may take a sync of the whole for a hint.
 #[cfg(target_os = "linux")]
 const SYNC_WHOLE: [u32; 3] = [0xef53, 0x5846_5342, 0x9123_683e];
+/// Earlier kernels drop some of the errors of such a sync.
+#[cfg(target_os = "linux")]
+const SYNC_WHOLE_SINCE: [u32; 2] = [5, 17];
 
 pub struct RealDisk {
     root: PathBuf,
@@ -98,21 +98,15 @@ impl Disk for RealDisk {
         self.at(dir, |dir| fs::File::open(dir)?.sync_all())
     }
 
-    /// Direct writes have reported their own errors. All that is left to save is the files' sizes and names, and the
-    /// drive's cache.
     #[cfg(target_os = "linux")]
-    fn sync_all(&self, top: &str, files: &[String], dirs: &[String]) -> io::Result<()> {
-        if files.len() >= MANY_FILES {
-            let whole = |top: &Path| {
-                let top = fs::File::open(top)?;
-                let is_trusted = SYNC_WHOLE.contains(&(rustix::fs::fstatfs(&top)?.f_type as u32));
-                Ok(is_trusted && rustix::fs::syncfs(&top).map(|()| true)?)
-            };
-            if self.at(top, whole)? {
-                return Ok(());
-            }
-        }
-        crate::disk::sync_each(self, files, dirs)
+    fn sync_whole(&self, top: &str) -> io::Result<bool> {
+        let release = rustix::system::uname().release().to_string_lossy().into_owned();
+        let is_recent = release.split(['.', '-']).map_while(|number| number.parse::<u32>().ok()).ge(SYNC_WHOLE_SINCE);
+        self.at(top, |top| {
+            let top = fs::File::open(top)?;
+            let is_trusted = is_recent && SYNC_WHOLE.contains(&(rustix::fs::fstatfs(&top)?.f_type as u32));
+            Ok(is_trusted && rustix::fs::syncfs(&top).map(|()| true)?)
+        })
     }
 
     fn space(&self) -> io::Result<Option<Space>> {

@@ -267,7 +267,7 @@ fn k1_k2_k4_cleaning_agrees_with_a_model_through_any_crash() {
             };
             let (syncs, keys, model) = (rng.u8(..4) > 0, 1 << rng.u8(2..9), Arc::<Mutex<Model>>::default());
             for life in 1..=LIVES {
-                let options = Options { journal_bytes: 1 << 20, tail_bytes: 256 << 10, most_tail_bytes: 256 << 10 };
+                let options = Options::fixed(1 << 20, 256 << 10);
                 let cleaner = CleanerOptions {
                     map_bytes: 1 << rng.u8(8..14),
                     backoff: millis(rng.u64(10..2000)),

@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use sortie_host::{BLOCK, Host};
+use sortie_host::{BLOCK, Host, Output};
 use sortie_protocol::Offset;
 use sortie_sim::{DiskFault, Machine};
-use sortie_storage::{Options, Storage};
+use sortie_storage::{Options, Read, Storage};
 
 use crate::harness::seconds;
 use crate::storage::{SMALL, append, batch, open_log, read, until_stored};
@@ -90,7 +90,12 @@ fn a_journal_that_many_logs_fill_grows_and_loses_nothing_in_a_crash_at_any_point
                 machine.plant(fault, path, if life < 3 { rng.u32(..most) } else { u32::MAX });
                 let stored = stored.clone();
                 let work = machine.run(async move |host| {
-                    let storage = Storage::open(&host, Options { journal_bytes: 256 << 10, ..SMALL }).await.unwrap();
+                    let storage = Storage::open(
+                        &host,
+                        Options { journal_bytes: 256 << 10, most_journal_bytes: 1 << 20, ..SMALL },
+                    )
+                    .await
+                    .unwrap();
                     let logs = Vec::from_iter((0..LOGS).map(|index| open_log(&storage, index)));
                     for (index, log) in logs.iter().enumerate() {
                         let end = log.lock().end();
@@ -112,6 +117,33 @@ fn a_journal_that_many_logs_fill_grows_and_loses_nothing_in_a_crash_at_any_point
                 machine.cut_power();
             }
             assert!(world.logged("the journal grows") > 0);
+            let restart = machine.run(async |host| {
+                let storage = Storage::open(&host, Options::fixed(256 << 10, 256 << 10)).await.unwrap();
+                let log = open_log(&storage, LOGS);
+                append(&host, &log, &batch(0, 1, 1));
+                until_stored(&host, &log).await;
+            });
+            restart.await.unwrap();
+            assert!(machine.files().contains(&("journal".into(), 256 << 10)), "the file shrinks with its ring");
         });
     }
+}
+
+#[test]
+fn a_small_read_from_disk_holds_little_memory_whatever_lies_around_it() {
+    sortie_sim::run(0, async |world| {
+        let work = world.machine("node").run(async |host| {
+            let storage = Storage::open(&host, SMALL).await.unwrap();
+            let log = open_log(&storage, 0);
+            for (at, size) in [500_000, 3000, 300_000].into_iter().enumerate() {
+                append(&host, &log, &batch(at, size, 1));
+            }
+            host.sleep(seconds(150)).await;
+            let (wanted, mut output) =
+                (Read { from: Offset(1), below: Offset(2), max_bytes: 1 << 20, oversized: true }, Output::default());
+            log.read(wanted).await.unwrap().write_to(&mut output);
+            assert!(output.len() > 3000 && output.weight(true) <= 2 * BLOCK);
+        });
+        work.await.unwrap();
+    });
 }

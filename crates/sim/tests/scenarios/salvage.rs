@@ -212,7 +212,7 @@ fn d5_a_file_that_the_cleaner_had_half_written_hides_nothing() {
 
 #[test]
 fn d5_truncated_and_deleted_records_that_are_still_in_their_file_are_not_salvaged() {
-    const OPTIONS: Options = Options { journal_bytes: 1 << 20, tail_bytes: 1 << 20, most_tail_bytes: 1 << 20 };
+    const OPTIONS: Options = Options::fixed(1 << 20, 1 << 20);
     async fn append(host: &Host, log: &Arc<sortie_storage::Log>, count: usize, epoch: i32) {
         for _ in 0..count {
             let mut builder = Builder::new(Codec::None);

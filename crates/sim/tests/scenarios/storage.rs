@@ -14,7 +14,7 @@ use sortie_storage::{LastStop, Log, LogConfig, Options, Read, Storage};
 
 use crate::harness::{Setup, millis, run, seconds};
 
-pub const SMALL: Options = Options { journal_bytes: 1 << 20, tail_bytes: 256 << 10, most_tail_bytes: 256 << 10 };
+pub const SMALL: Options = Options::fixed(1 << 20, 256 << 10);
 
 /// A log as it should be. Each batch has one record, whose sequence number is its offset.
 #[derive(Clone, Default)]
@@ -158,11 +158,7 @@ fn d3_d4_p4_any_crash_leaves_each_log_in_a_state_that_it_had_since_it_was_last_s
                 (0..rng.usize(1..=4)).map(|_| Arc::new(Mutex::new(vec![Model::default()]))).collect();
             let syncs = rng.u8(..4) > 0;
             for life in 0..8 {
-                let options = Options {
-                    journal_bytes: rng.u64(1 << 20..4 << 20),
-                    tail_bytes: rng.usize(256 << 10..4 << 20),
-                    most_tail_bytes: 2 << 20,
-                };
+                let options = Options::fixed(rng.u64(1 << 20..4 << 20), rng.usize(256 << 10..4 << 20));
                 let config = LogConfig {
                     segment_bytes: 1 << rng.u8(14..23),
                     flush_messages: if syncs { 1 } else { i64::MAX },

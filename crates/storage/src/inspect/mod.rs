@@ -46,7 +46,7 @@ impl StoredLog {
         if !disk.list("")?.iter().any(|name| name == MANIFEST) {
             return Err(damaged(format!("{MANIFEST} is missing")));
         }
-        let options = Options { journal_bytes: 0, tail_bytes: usize::MAX, most_tail_bytes: usize::MAX };
+        let options = Options::fixed(0, usize::MAX);
         let storage = Storage { shared: recovery::read(host.clone(), disk, options, 0)?, tasks: Default::default() };
         Ok((storage.last_stop(), storage.logs().into_iter().map(Self::of).collect()))
     }

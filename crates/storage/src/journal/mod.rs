@@ -30,9 +30,8 @@ const SMALL_ROUND: u64 = 32 << 10;
 const GROWTH: u64 = 1 << 20;
 const LEAST_GROWTH: u64 = 64 << 10;
 /// A checkpoint writes each active log, so with thousands of them it must come seldom. A ring that fills up is
-/// replaced by one with this much for each, up to so many times the first.
+/// replaced by one with this much for each.
 const BYTES_PER_LOG: u64 = 128 << 10;
-const MOST_ENLARGED: u64 = 4;
 /// Of a file that has never had a round.
 pub(crate) const EMPTY_SIZE: u64 = BLOCK as u64;
 
@@ -54,9 +53,9 @@ pub(crate) struct Journal {
 }
 
 impl Journal {
-    pub fn new(ring: Ring, file: Arc<dyn File>) -> Self {
+    pub fn new(ring: Ring, most_bytes: u64, file: Arc<dyn File>) -> Self {
         let (queue, queued, cursor, synced_to, free_to) = Default::default();
-        let (rings, most_capacity) = (Mutex::new((ring, None)), ring.capacity.saturating_mul(MOST_ENLARGED));
+        let (rings, most_capacity) = (Mutex::new((ring, None)), most_bytes - most_bytes % BLOCK as u64);
         Self { rings, most_capacity, queue, queued, cursor, synced_to, free_to, file: Some(file).into() }
     }
 
@@ -263,8 +262,12 @@ impl Writer<'_> {
     }
 }
 
-/// Makes the file at least `needed` long, durably, and returns its size.
+/// Makes the file at least `needed` long and no longer than the ring, durably, and returns its size.
 fn grow(file: &dyn File, needed: u64, capacity: u64) -> io::Result<u64> {
+    // An earlier ring was larger. A salvage without the manifest takes the file's size for the ring's.
+    if file.size()? > capacity {
+        file.set_size(capacity)?;
+    }
     let size = file.size()? / BLOCK as u64 * BLOCK as u64;
     let wanted = if size < needed { capacity.min(needed.max(size + size.clamp(LEAST_GROWTH, GROWTH))) } else { size };
     let mut zeros = Buffer::new(LEAST_GROWTH as usize, 0);

@@ -3,6 +3,7 @@
 use std::io;
 use std::ops::{ControlFlow, Range};
 
+use sortie_host::{BLOCK, Buffer, Slice};
 use sortie_protocol::batch::{self, Header};
 use sortie_protocol::{Offset, Timestamp};
 
@@ -22,8 +23,9 @@ pub(crate) struct Scanned {
 impl Reader<'_> {
     /// Whole batches, up to any that is damaged.
     pub fn read(&mut self, Read { from, below, max_bytes, oversized }: Read) -> io::Result<Records> {
-        let stop = self.preload_from(from, max_bytes as u64)?;
-        let start = self.seek(from)?;
+        let near = self.slot_near(from)?;
+        let stop = self.preload_from(near, from, max_bytes as u64);
+        let start = self.seek_from(near, from)?;
         let limit = start.position.saturating_add(max_bytes as u64);
         let (mut end, mut bytes) = (start, Slices::new());
         while end.position < stop && end.offset < below {
@@ -41,23 +43,28 @@ impl Reader<'_> {
             }
         }
         let size = (self.confirm(end)?.position - start.position) as usize;
+        // Callers count the records' size, so these may not keep much more than that alive.
+        if bytes.iter().map(Slice::pinned).sum::<usize>() > 2 * size.max(BLOCK) {
+            let mut copy = Buffer::new(size, 0);
+            bytes.drain(..).for_each(|slice| _ = copy.append(&slice));
+            bytes.push((*copy).clone());
+        }
         Ok(Records { bytes, size, next: end.offset.max(from) })
     }
 
     /// Lets the disk serve a large read with one request. Returns the position at which the read should stop.
-    fn preload_from(&mut self, from: Offset, max_bytes: u64) -> io::Result<u64> {
+    fn preload_from(&mut self, near: Place, from: Offset, max_bytes: u64) -> u64 {
         let segment = self.view.segment;
         if max_bytes >= LARGE {
-            let near = self.last_slot_where(|place| place.offset <= from)?;
             let reach = near.position.saturating_add(max_bytes);
             let far = if reach < segment.size { self.slot(reach / index::INTERVAL) } else { Ok(segment.end_place()) };
             // Damage further on must not hide the batches before it.
             if let Some(far) = far.ok().filter(|far| far.offset > from && far.position > near.position) {
                 self.preload(near.position..far.position);
-                return Ok(far.position);
+                return far.position;
             }
         }
-        Ok(segment.size)
+        segment.size
     }
 
     /// Shows `visit` about `max_bytes` of batches from the one that holds `from`. After an error, those that it has

@@ -42,8 +42,16 @@ impl<'a> Reader<'a> {
 
     /// The place of the first batch that ends after `offset`, or else the end of the segment. Yet to be confirmed.
     pub fn seek(&mut self, offset: Offset) -> io::Result<Place> {
-        let from = self.last_slot_where(|place| place.offset <= offset)?;
-        self.walk(from, |_, header| header.end_offset() > offset)
+        let near = self.slot_near(offset)?;
+        self.seek_from(near, offset)
+    }
+
+    pub(super) fn slot_near(&mut self, offset: Offset) -> io::Result<Place> {
+        self.last_slot_where(|place| place.offset <= offset)
+    }
+
+    pub(super) fn seek_from(&mut self, near: Place, offset: Offset) -> io::Result<Place> {
+        self.walk(near, |_, header| header.end_offset() > offset)
     }
 
     /// Succeeds if every header that was read on the way to `place` is as it was written.
@@ -67,8 +75,10 @@ impl<'a> Reader<'a> {
         let (mut low, mut high, mut best) = (0, index::slots(self.view.segment.size), self.slot(0)?);
         while high - low > 1 {
             let middle = low.midpoint(high);
-            match self.slot(middle)? {
-                place if holds(&place) => (low, best) = (middle, place),
+            match self.slot(middle) {
+                Ok(place) if holds(&place) => (low, best) = (middle, place),
+                Err(error) if error.kind() != ErrorKind::InvalidData => return Err(error),
+                // Damage that keeps a slot from being rebuilt must not hide the batches before it.
                 _ => high = middle,
             }
         }

@@ -222,11 +222,7 @@ impl Node {
     /// The same, with each log's start and each record's key.
     pub async fn replicas(&self) -> BTreeMap<PartitionId, Replica> {
         assert!(!self.is_running());
-        let options = Options {
-            journal_bytes: self.settings.journal_bytes,
-            tail_bytes: self.settings.tail_bytes,
-            most_tail_bytes: self.settings.tail_bytes,
-        };
+        let options = Options::fixed(self.settings.journal_bytes, self.settings.tail_bytes);
         let logs = self.run(|host| read_logs(host, options)).await;
         self.assert_no_halt();
         self.kill();
