@@ -9,6 +9,8 @@ use tokio::sync::Semaphore;
 
 /// What a batch may decompress to, unless its topic allows very large ones.
 const LARGE_BATCH: usize = 64 << 20;
+/// How many fetches may wait for the disk at once. That keeps every reader thread busy.
+const DISK_FETCHES: usize = 16;
 
 pub(crate) struct Memory {
     /// For requests that are being read or appended.
@@ -16,6 +18,8 @@ pub(crate) struct Memory {
     pub largest_request: usize,
     /// For replies, fetch sessions and requests that wait.
     pub pool: Arc<Pool>,
+    /// Turns at reading from disk. A first batch may be of any size, which the pool learns only once it is read.
+    pub disk_fetches: Semaphore,
     /// Turns at decompressing a large batch.
     pub decompressions: Arc<Semaphore>,
 }
@@ -27,6 +31,7 @@ impl Memory {
             requests: Budget::new(shares.requests),
             largest_request: shares.largest_request,
             pool: Pool::new(shares.replies),
+            disk_fetches: Semaphore::new(DISK_FETCHES),
             decompressions: Arc::new(Semaphore::new((shares.decompression / LARGE_BATCH).max(1))),
         }
     }

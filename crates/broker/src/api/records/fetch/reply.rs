@@ -158,9 +158,18 @@ impl<'a> Reply<'a> {
     /// Takes the slow steps, as many at once as are sure to fit in the reply.
     async fn finish(&mut self, slow: Vec<(usize, Slow)>) {
         let (mut slow, mut charge) = (slow.into_iter().peekable(), self.cx.account.charge());
-        while slow.peek().is_some() {
+        while let Some((_, step)) = slow.peek() {
+            charge.set(self.held);
+            let reads = matches!(step, Slow::Disk(_));
+            let mut _turn = None;
+            if reads && self.room > 0 && (self.bytes == 0 || self.has_room()) {
+                _turn = self.cx.broker.memory.disk_fetches.acquire().await.ok();
+                self.room = self.room.min(self.held + self.cx.account.room());
+            }
             let (mut steps, before) = (Vec::new(), (self.bytes, self.held, self.from_disk));
-            while let Some((at, step)) = slow.next_if(|_| steps.is_empty() || (steps.len() < 64 && self.has_room())) {
+            while let Some((at, step)) = slow.next_if(|(_, step)| {
+                steps.is_empty() || (steps.len() < 64 && self.has_room() && matches!(step, Slow::Disk(_)) == reads)
+            }) {
                 let entry = &self.session.entries[at];
                 let (mut fetch, partition) =
                     (self.fetch(entry), entry.partition.clone().expect("it was just looked at"));
