@@ -19,13 +19,16 @@ pub struct Bench {
     /// Use this topic, which is created if missing and never deleted [default: a new one, deleted at the end]
     #[arg(long, value_name = "NAME")]
     topic: Option<String>,
+    /// Write to --topic even if it holds records
+    #[arg(long)]
+    append: bool,
     /// Partitions of a new topic
     #[arg(long, value_name = "N", default_value_t = 16)]
     partitions: usize,
     /// Replicas of a new topic [default: 3, or as many as there are brokers]
     #[arg(long, value_name = "N")]
     replicas: Option<usize>,
-    /// A setting of a new topic; may be repeated
+    /// A setting of a new topic; may be repeated [default: retention.bytes and segment.bytes that keep about 2 GiB]
     #[arg(long, value_name = "NAME=VALUE", value_parser = parse_setting)]
     topic_config: Vec<(String, String)>,
     /// Producers, each with a connection to every leader; with 0, only read what --topic holds
@@ -81,6 +84,7 @@ impl Bench {
         let plan = Plan {
             brokers: self.brokers,
             topic: self.topic,
+            append: self.append,
             partitions: self.partitions,
             replicas: self.replicas,
             topic_config: self.topic_config,

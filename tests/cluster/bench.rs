@@ -5,10 +5,11 @@ use std::process::Command;
 use rustix::process::Signal;
 use serde_json::Value;
 use sortie_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
-use sortie_protocol::messages::{DeleteRecordsRequest, ListGroupsRequest, OffsetFetchRequest};
+use sortie_protocol::messages::describe_configs_request::DescribeConfigsResource;
+use sortie_protocol::messages::{DeleteRecordsRequest, DescribeConfigsRequest, ListGroupsRequest, OffsetFetchRequest};
 
 use crate::harness::librdkafka::{TOPIC, create_topic};
-use crate::harness::{Cluster, Ports, Process, raw, sortie, wait_until};
+use crate::harness::{Cluster, Ports, Process, raw, sortie, wait_for, wait_until};
 
 fn command(brokers: &str, flags: &str) -> Command {
     let mut command = sortie();
@@ -91,9 +92,10 @@ fn a_named_topic_is_kept_and_each_run_counts_only_its_own_unless_it_only_reads()
     let address = cluster.bootstrap();
     create_topic(&address, 3, &[("compression.type", "lz4")]);
     let flags = format!("--json --warmup 0s --duration 500ms --rate 1000 --record-bytes 20 --topic {TOPIC}");
-    let together = ["all", "1"].map(|acks| start(&address, &format!("{flags} --acks {acks}")));
-    let mut written: f64 = together.map(|bench| number(&report(bench)["written"])).iter().sum();
-    written += number(&report(start(&address, &flags))["written"]);
+    let mut written = number(&report(start(&address, &flags))["written"]);
+    assert_fails(start(&address, &flags), "holds records");
+    let together = ["all", "1"].map(|acks| start(&address, &format!("{flags} --append --acks {acks}")));
+    written += together.map(|bench| number(&report(bench)["written"])).iter().sum::<f64>();
     assert_eq!((written, raw::partitions(&address).len()), (stored_records(&address), 3));
 
     let read = report(start(&address, &format!("--json --producers 0 --topic {TOPIC}")));
@@ -102,6 +104,40 @@ fn a_named_topic_is_kept_and_each_run_counts_only_its_own_unless_it_only_reads()
     let mut unread = start(&address, "--warmup 0s --duration 500ms --rate 100 --readers 0");
     assert!(unread.wait().success() && unread.stdout().contains("not checked"));
     assert_eq!(topics(&address), [TOPIC]);
+}
+
+#[test]
+fn a_new_topic_has_limits_on_its_size_that_a_setting_overrides() {
+    let cluster = Cluster::start(1);
+    let address = cluster.bootstrap();
+    let flags = "--json --warmup 0s --duration 500ms --rate 1000 --topic-config segment.bytes=5000000";
+    report(start(&address, &format!("{flags} --topic {TOPIC}")));
+    let topic = DescribeConfigsResource::default().with_resource_type(2).with_resource_name(TOPIC.into());
+    let request = DescribeConfigsRequest::default().with_resources(vec![topic.with_configuration_keys(None)]);
+    let settings = raw::call(&address, 4, &request).results.remove(0).configs;
+    for (name, value) in [("retention.bytes", "134217728"), ("segment.bytes", "5000000")] {
+        let setting = settings.iter().find(|setting| setting.name.as_str() == name).unwrap();
+        assert_eq!(setting.value.as_deref(), Some(value));
+    }
+}
+
+#[test]
+fn a_stall_that_outlasts_the_timed_part_shows_in_all_that_was_due() {
+    let mut cluster = Cluster::start(1);
+    let address = cluster.bootstrap();
+    let flags = "--json --warmup 0s --duration 3s --rate 200 --batch-records 1 --producers 1 --append";
+    let stalled = wait_for("a run that is stalled before half of its 600 records are sent", || {
+        let mut bench = start(&address, &format!("{flags} --topic {TOPIC}"));
+        wait_until("the first second", || bench.stderr().contains("records/s"));
+        cluster.nodes[0].process().signal(Signal::STOP);
+        // It says so once it has waited for a second.
+        wait_until("the end of the timed part", || bench.stderr().contains("waiting for") || !bench.is_running());
+        cluster.nodes[0].process().signal(Signal::CONT);
+        Some(report(bench)).filter(|report| number(&report["written"]) < 290.0)
+    });
+    assert!(number(&stalled["ack_ms"]["p50"]) >= 1000.0, "{stalled}");
+    assert!(number(&stalled["end_to_end_ms"]["p50"]) >= 1000.0, "{stalled}");
+    assert!(number(&stalled["records_per_second"]) < 100.0, "{stalled}");
 }
 
 #[test]
@@ -173,6 +209,7 @@ fn bad_flags_are_refused_with_their_limits() {
         ("--topic a/b", "--topic takes"),
         ("--topic-config retention.ms", "NAME=VALUE"),
         ("--producers 0", "needs a --topic"),
+        ("--append", "needs a --topic"),
         ("--readers 0 --commit", "need a reader"),
         ("--pid 0", "--pid"),
     ] {

@@ -13,6 +13,7 @@ use sortie_protocol::Timestamp;
 use sortie_protocol::batch::Producer;
 use tokio::task::JoinSet;
 
+use crate::digest::Digest;
 use crate::gate::Gate;
 use crate::leaders::Leaders;
 use crate::read::{Group, Reader};
@@ -57,6 +58,7 @@ pub async fn conduct(host: Host, plan: Plan, admin: &mut Admin, say: Say) -> Res
         client: admin.client.clone(),
         leaders: Leaders::new(routes),
         written: 0.into(),
+        digest: Digest::default(),
         ends: topic.ends.iter().map(|end| end.0.into()).collect(),
         connected: 0.into(),
         tallies: (0..2 * plan.threads - 1).map(|_| Default::default()).collect(),
@@ -70,8 +72,11 @@ pub async fn conduct(host: Host, plan: Plan, admin: &mut Admin, say: Say) -> Res
     let readers = readers(&shared, admin, &identities).await.context("cannot commit")?;
     let mut conductor = Conductor { shared, readers, producers: JoinSet::new(), others: JoinSet::new(), usage, say };
     conductor.spawn(identities);
-    let report = conductor.measure().await?;
-    conductor.verify(report).await
+    let (report, mut tally) = conductor.measure().await?;
+    let report = conductor.verify(report).await?;
+    // What was still under way at the end has arrived by now. It may be the slowest of all.
+    tally.add(&conductor.shared.take_tally());
+    Ok(report.with_latencies(&tally))
 }
 
 async fn identities(plan: &Plan, admin: &Admin) -> Result<Vec<Option<Producer>>> {
@@ -120,7 +125,7 @@ impl Conductor {
         }
     }
 
-    async fn measure(&mut self) -> Result<Report> {
+    async fn measure(&mut self) -> Result<(Report, Tally)> {
         let shared = self.shared.clone();
         let plan = &shared.plan;
         self.others.extend(self.readers.iter().map(|reader| reader.clone().run()));
@@ -132,13 +137,13 @@ impl Conductor {
         shared.take_tally();
         let start = shared.gate.open();
         self.watch("warm-up", start, Some(plan.warmup)).await?;
-        let report = self.watch("", Instant::now(), Some(plan.duration)).await;
+        let timed = self.watch("", Instant::now(), Some(plan.duration)).await;
         shared.gate.finish();
-        report
+        timed
     }
 
     /// Measures and reports each second, for a set time or else until the readers have caught up.
-    async fn watch(&mut self, label: &str, start: Instant, length: Option<Duration>) -> Result<Report> {
+    async fn watch(&mut self, label: &str, start: Instant, length: Option<Duration>) -> Result<(Report, Tally)> {
         let shared = self.shared.clone();
         let (mut total, mut worst, mut last, mut last_work) = (Tally::default(), None::<u64>, start, start);
         self.usage.restart();
@@ -169,13 +174,13 @@ impl Conductor {
             }
             if done {
                 break;
-            } else if records > 0 || (shared.plan.rate.is_some() && tally.retries == 0) {
+            } else if records > 0 {
                 last_work = now;
-            } else if now > last_work + self.patience() {
+            } else if now - last_work > self.patience() {
                 return Err(self.stuck("running"));
             }
         }
-        Ok(Report::new(&shared.plan, &total, last - start, worst, &self.usage))
+        Ok((Report::new(&shared.plan, &total, last - start, worst, &self.usage), total))
     }
 
     async fn verify(&mut self, report: Report) -> Result<Report> {
@@ -193,6 +198,10 @@ impl Conductor {
             let fault = if read < expected { "missing" } else { "repeated" };
             bail!("the check failed: a reader read {read} records of {expected}, so some are {fault}{excuse}");
         }
+        ensure!(
+            self.readers.iter().all(|reader| reader.digest == self.shared.digest),
+            "the check failed: a reader read {expected} records, but some are missing and as many repeated{excuse}"
+        );
         ensure!(plan.producers == 0 || written > 0, "nothing was written{}", self.last_trouble());
         if let Some(rate) = plan.rate
             && report.records_per_second < 0.9 * rate as f64
@@ -216,7 +225,7 @@ impl Conductor {
             for (most, count) in most.iter_mut().zip(counts).filter(|(most, count)| count > most) {
                 (*most, since) = (count, now);
             }
-            if now > since + self.patience() {
+            if now - since > self.patience() {
                 return Err(self.stuck(doing));
             }
             if announce.take_if(|at| now >= *at).is_some() {
@@ -240,7 +249,8 @@ impl Conductor {
     }
 
     fn patience(&self) -> Duration {
-        PATIENCE + self.shared.plan.behind.unwrap_or_default()
+        let plan = &self.shared.plan;
+        PATIENCE + plan.behind.unwrap_or_default() + plan.longest_pause(self.shared.leaders.count())
     }
 
     fn stuck(&self, doing: &str) -> anyhow::Error {

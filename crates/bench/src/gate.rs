@@ -24,7 +24,7 @@ pub struct Gate {
     origin: Instant,
     start: OnceLock<Micros>,
     paused: AtomicBool,
-    finished: AtomicBool,
+    end: OnceLock<Micros>,
     waiting: Mutex<BTreeMap<(Micros, Waiter), Waker>>,
     /// Set for the first of those waiting.
     timer: Timer,
@@ -36,7 +36,7 @@ impl Gate {
             origin: Instant::now(),
             start: OnceLock::new(),
             paused: false.into(),
-            finished: false.into(),
+            end: OnceLock::new(),
             waiting: Mutex::default(),
             timer: Timer::new()?,
         })
@@ -64,12 +64,17 @@ impl Gate {
     }
 
     pub fn finish(&self) {
-        self.finished.store(true, SeqCst);
+        self.end.get_or_init(|| self.now());
         self.wake_all();
     }
 
     pub fn is_finished(&self) -> bool {
-        self.finished.load(SeqCst)
+        self.end.get().is_some()
+    }
+
+    /// The times of the start and the finish, once both have come.
+    pub fn span(&self) -> Option<(Micros, Micros)> {
+        Some((*self.start.get()?, *self.end.get()?))
     }
 
     /// Lets a request through, at once or `after` the start, and says when it was due. Stays shut after the finish.

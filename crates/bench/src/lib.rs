@@ -4,11 +4,13 @@
 //! for each record.
 
 mod conductor;
+mod digest;
 mod gate;
 mod leaders;
 mod plan;
 mod read;
 mod report;
+mod retention;
 mod shared;
 mod tally;
 mod template;

@@ -21,6 +21,7 @@ const SPARE_FILES: usize = 32;
 pub struct Plan {
     pub brokers: Vec<String>,
     pub topic: Option<String>,
+    pub append: bool,
     pub partitions: usize,
     pub replicas: Option<usize>,
     pub topic_config: Vec<(String, String)>,
@@ -56,6 +57,7 @@ impl Plan {
                 "--topic takes 1 to 249 letters, digits, '.', '_' or '-'"
             );
         }
+        ensure!(!self.append || self.topic.is_some(), "--append needs a --topic");
         within("--partitions", self.partitions, 1..=100_000)?;
         within("--replicas", self.replicas.unwrap_or(1), 1..=1000)?;
         within("--producers", self.producers, 0..=100_000)?;
@@ -104,6 +106,39 @@ impl Plan {
             "(producers + 1) x (readers + 1) x partitions is {states}, and the limit is {MOST_STATES}"
         );
         Ok(())
+    }
+
+    /// The longest that the rate may leave between requests: after so many turns one of a producer's is full.
+    pub(crate) fn longest_pause(&self, leaders: usize) -> Duration {
+        let records = (self.request_batches * self.batch_records) as f64 * (self.producers * leaders) as f64;
+        self.rate.map_or(Duration::ZERO, |rate| Duration::from_secs_f64(records / rate as f64))
+    }
+
+    #[cfg(test)]
+    pub(crate) fn example() -> Self {
+        Self {
+            brokers: Vec::new(),
+            topic: None,
+            append: false,
+            partitions: 1,
+            replicas: None,
+            topic_config: Vec::new(),
+            producers: 1,
+            in_flight: 1,
+            request_batches: 1,
+            batch_records: 2,
+            record_bytes: 8,
+            acks: Acks::All,
+            rate: None,
+            readers: 0,
+            commit: false,
+            behind: None,
+            warmup: Duration::ZERO,
+            duration: Duration::ZERO,
+            threads: 1,
+            pids: Vec::new(),
+            open_file_limit: None,
+        }
     }
 }
 

@@ -47,7 +47,7 @@ impl Percentiles {
 }
 
 impl Report {
-    /// The figures of the timed part. Those of the whole run are left for the check to fill in.
+    /// The rates of the timed part. Latencies and the figures of the whole run are left for the check to fill in.
     pub(crate) fn new(plan: &Plan, tally: &Tally, length: Duration, worst_second: Option<u64>, usage: &Usage) -> Self {
         let (seconds, (records, bytes)) = (length.as_secs_f64(), work(plan, tally));
         Self {
@@ -57,9 +57,9 @@ impl Report {
             read_records_per_second: tally.read as f64 / seconds,
             commits_per_second: tally.commit.count() as f64 / seconds,
             worst_second_records: worst_second,
-            ack_ms: Percentiles::of(&tally.ack),
-            end_to_end_ms: Percentiles::of(&tally.end_to_end),
-            commit_ms: Percentiles::of(&tally.commit),
+            ack_ms: None,
+            end_to_end_ms: None,
+            commit_ms: None,
             written: 0,
             read: 0,
             checked: false,
@@ -71,6 +71,15 @@ impl Report {
                 .filter(|_| records > 0)
                 .map(|cpu| cpu * 1e6 / records as f64),
             broker_memory_mib: usage.peak_mib(),
+        }
+    }
+
+    pub(crate) fn with_latencies(self, tally: &Tally) -> Self {
+        Self {
+            ack_ms: Percentiles::of(&tally.ack),
+            end_to_end_ms: Percentiles::of(&tally.end_to_end),
+            commit_ms: Percentiles::of(&tally.commit),
+            ..self
         }
     }
 }

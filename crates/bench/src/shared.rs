@@ -9,6 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use sortie_client::{Client, Error};
 
 use crate::Plan;
+use crate::digest::Digest;
 use crate::gate::Gate;
 use crate::leaders::Leaders;
 use crate::tally::Tally;
@@ -26,6 +27,8 @@ pub struct Shared {
     pub leaders: Leaders,
     /// Records acknowledged since the start.
     pub written: AtomicU64,
+    /// Of their batches.
+    pub digest: Digest,
     /// By partition, the offset that readers must reach: the end of all that was there or has been acknowledged.
     pub ends: Vec<AtomicI64>,
     /// Producers' and readers' connections to leaders that are ready for work.

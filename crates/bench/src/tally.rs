@@ -42,7 +42,13 @@ impl Default for Latencies {
 
 impl Latencies {
     pub fn record(&mut self, from: Micros, to: Micros) {
-        self.0.record(to.saturating_sub(from)).expect("the histogram grows as needed");
+        self.record_many(from, to, 1);
+    }
+
+    pub fn record_many(&mut self, from: Micros, to: Micros, count: u64) {
+        if count > 0 {
+            self.0.record_n(to.saturating_sub(from), count).expect("the histogram grows as needed");
+        }
     }
 
     pub fn count(&self) -> u64 {

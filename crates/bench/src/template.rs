@@ -10,7 +10,7 @@ use crate::gate::Micros;
 
 /// The end of a batch's last value is a tag that tells this run's batches from others, and then the time.
 pub const STAMP_BYTES: usize = 8;
-const TIME_BITS: u32 = 40;
+pub const TIME_BITS: u32 = 40;
 
 pub struct Template {
     pub bytes: Bytes,

@@ -9,7 +9,7 @@ use crate::read::Reader;
 use crate::shared::Shared;
 
 /// What the readers together may have left to read.
-const BACKLOG_BYTES: usize = 128_000_000;
+pub const BACKLOG_BYTES: usize = 128_000_000;
 /// A small batch is more work than its size suggests.
 const BATCH_OVERHEAD: usize = 1000;
 const PERIOD: Duration = Duration::from_millis(10);

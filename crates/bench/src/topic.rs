@@ -13,7 +13,7 @@ use sortie_protocol::messages::{CreatePartitionsRequest, DeleteTopicsRequest, De
 use sortie_protocol::{ApiError, ErrorCode, Offset, Uuid};
 
 use crate::leaders::{Route, Routes};
-use crate::{Plan, Say};
+use crate::{Plan, Say, retention};
 
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(30);
@@ -86,14 +86,23 @@ impl Admin {
         if missing {
             self.to_delete = plan.topic.is_none();
             let patient = Client::new(self.host.clone(), brokers, self.patience);
-            self.create(&patient, plan, live).await.with_context(|| format!("cannot create the topic {name}"))?;
+            let created = self.create(&patient, plan, live, batch_bytes).await;
+            created.with_context(|| format!("cannot create the topic {name}"))?;
         } else if plan.producers > 0 {
             (self.say)(&format!("{name} exists, so it keeps its own partitions, replicas and settings"));
         }
-        let served = self.persist(async || self.locate(plan, partitions).await).await;
-        let served = served.with_context(|| format!("the topic {name} does not serve"))?;
+        let served = self.persist(async || self.locate(partitions).await).await;
+        let (topic, routes) = served.with_context(|| format!("the topic {name} does not serve"))?;
         self.check_settings(plan, batch_bytes).await?;
-        Ok(served)
+        if plan.producers == 0 {
+            return Ok((topic, routes));
+        }
+        ensure!(
+            topic.starts == topic.ends || plan.append,
+            "{name} holds records, and this run would add random bytes to them; \
+             give --append if nothing depends on the topic, or --producers 0 to only read it"
+        );
+        Ok((Topic { starts: topic.ends.clone(), ..topic }, routes))
     }
 
     /// Repeats `attempt` until it succeeds, fails for good, or has failed for too long.
@@ -107,7 +116,8 @@ impl Admin {
         }
     }
 
-    async fn create(&self, client: &Client, plan: &Plan, brokers: usize) -> Result<()> {
+    async fn create(&self, client: &Client, plan: &Plan, brokers: usize, batch_bytes: usize) -> Result<()> {
+        let config = retention::topic_config(plan, batch_bytes, brokers.min(plan.partitions));
         let replicas = plan.replicas.unwrap_or(brokers.clamp(1, 3));
         let setting = |(name, value): &(String, String)| {
             CreatableTopicConfig::default().with_name(name.clone().into()).with_value(Some(value.clone().into()))
@@ -117,7 +127,7 @@ impl Admin {
             .with_name(self.topic.clone())
             .with_num_partitions(count as i32)
             .with_replication_factor(replicas as i16)
-            .with_configs(plan.topic_config.iter().map(setting).collect());
+            .with_configs(config.iter().map(setting).collect());
         (self.say)(&format!("creating {}", self.topic()));
         self.persist(async || client.create_topic(topic.clone()).await).await?;
         while count < plan.partitions {
@@ -135,7 +145,7 @@ impl Admin {
         Ok(())
     }
 
-    async fn locate(&self, plan: &Plan, at_least: usize) -> Result<(Topic, Routes), Error> {
+    async fn locate(&self, at_least: usize) -> Result<(Topic, Routes), Error> {
         let metadata = self.client.call(&Client::metadata_request(self.topic())).await?;
         let (routes, found) = (Route::all(&metadata)?, &metadata.topics[0]);
         let count = found.partitions.len();
@@ -144,7 +154,7 @@ impl Admin {
             return Err(ApiError::new(ErrorCode::LeaderNotAvailable, message).into());
         }
         let ends = self.offsets(&routes, count, Edge::End).await?;
-        let starts = if plan.producers == 0 { self.offsets(&routes, count, Edge::Start).await? } else { ends.clone() };
+        let starts = self.offsets(&routes, count, Edge::Start).await?;
         let replicas = found.partitions[0].replica_nodes.len();
         Ok((Topic { name: self.topic.clone(), id: found.topic_id, replicas, starts, ends }, routes))
     }

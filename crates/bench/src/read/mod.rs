@@ -22,6 +22,7 @@ use tokio::task::JoinSet;
 use self::check::{Check, Haul, Scope};
 pub use self::group::Group;
 use self::session::Session;
+use crate::digest::{Digest, fingerprint};
 use crate::leaders::Route;
 use crate::shared::Shared;
 
@@ -32,6 +33,8 @@ pub struct Reader {
     /// By partition.
     checks: Vec<Mutex<Check>>,
     records: AtomicU64,
+    /// Of this run's batches.
+    pub digest: Digest,
     /// As in a real consumer, one commit is under way at a time.
     group: Option<tokio::sync::Mutex<Group>>,
 }
@@ -39,7 +42,8 @@ pub struct Reader {
 impl Reader {
     pub fn new(shared: Arc<Shared>, number: usize, producers: Arc<BTreeSet<ProducerId>>, group: Option<Group>) -> Self {
         let checks = shared.topic.starts.iter().map(|&start| Check::new(start).into()).collect();
-        Self { shared, number, producers, checks, records: 0.into(), group: group.map(Into::into) }
+        let (records, digest) = (0.into(), Digest::default());
+        Self { shared, number, producers, checks, records, digest, group: group.map(Into::into) }
     }
 
     /// How many records it has read that count.
@@ -128,10 +132,11 @@ impl Reader {
                 0 => Scope::Before(shared.topic.ends[index as usize]),
                 _ => Scope::Own(&shared.template, &self.producers),
             };
-            let (from, before) = (check.position(), haul.records);
+            let (from, before, seen) = (check.position(), haul.records, haul.dues.len());
             check.take(batches, &scope, haul).with_context(|| format!("the check of partition {index} failed"))?;
             // Under the lock, so that whoever sees the position sees the count.
             self.records.fetch_add(haul.records - before, Relaxed);
+            self.digest.add(haul.dues[seen..].iter().map(|&due| fingerprint(index, due)).fold(0, u64::wrapping_add));
             match scope {
                 // What was written since the run began would otherwise be sent again and again.
                 Scope::Before(end) if check.position() >= end => check.skip_to(Offset(answer.high_watermark)),

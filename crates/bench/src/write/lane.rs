@@ -17,6 +17,7 @@ use sortie_protocol::wire::Encodable;
 use tokio::sync::oneshot;
 
 use super::{Batch, Rota};
+use crate::digest::fingerprint;
 use crate::gate::Waiter;
 use crate::leaders::Route;
 use crate::shared::Shared;
@@ -174,7 +175,7 @@ impl Lane {
     fn settle(&mut self, response: &ProduceResponse, count: usize) -> Result<(), Error> {
         let shared = &*self.shared;
         let answers = response.responses.first().map_or(&[][..], |topic| &topic.partition_responses);
-        let (records, due, mut written) = (shared.template.records, self.sent[0].due, 0);
+        let (records, due, mut written, mut fingerprints) = (shared.template.records, self.sent[0].due, 0, 0_u64);
         for (position, batch) in self.sent.drain(..count).enumerate() {
             // Kafka answers in an order of its own.
             let mut candidates = answers.get(position).into_iter().chain(answers);
@@ -191,6 +192,7 @@ impl Lane {
                 }
                 outcome => {
                     written += records as u64;
+                    fingerprints = fingerprints.wrapping_add(fingerprint(batch.partition, batch.due));
                     if outcome.is_ok() {
                         let end = answer.base_offset.saturating_add(records.into());
                         shared.ends[batch.partition as usize].fetch_max(end, Relaxed);
@@ -200,6 +202,7 @@ impl Lane {
         }
         if written > 0 {
             shared.written.fetch_add(written, Relaxed);
+            shared.digest.add(fingerprints);
             let (now, mut tally) = (shared.gate.now(), shared.tally(self.id.0));
             tally.written += written;
             tally.ack.record(due, now);

@@ -31,7 +31,7 @@ pub async fn produce(shared: Arc<Shared>, number: usize, identity: Option<Produc
     let mut unacknowledged = Vec::<Batch>::new();
     loop {
         let routes = watch.borrow_and_update().clone();
-        let (mut lanes, mut recalls) = (JoinSet::new(), Vec::new());
+        let (mut lanes, mut recalls, mut stopped) = (JoinSet::new(), Vec::new(), Vec::new());
         for (index, route) in routes.into_iter().enumerate() {
             let rota = Rota::new(&shared.plan, number, &route.partitions, &made);
             let owed = unacknowledged.extract_if(.., |batch| route.partitions.binary_search(&batch.partition).is_ok());
@@ -48,11 +48,26 @@ pub async fn produce(shared: Arc<Shared>, number: usize, identity: Option<Produc
                     let (rota, owed) = ended??;
                     rota.made().for_each(|(partition, count)| made[partition as usize] = count);
                     unacknowledged.extend(owed);
+                    stopped.push((rota, shared.gate.now()));
                 }
             }
         }
         if shared.gate.is_finished() && unacknowledged.is_empty() {
+            stopped.iter().for_each(|(rota, time)| record_unsent(&shared, number, rota, *time));
             return Ok(());
         }
+    }
+}
+
+/// Requests that were due but never sent count with the least latency that they could have had. Sending them could
+/// take far longer than the run, if the rate is out of reach.
+fn record_unsent(shared: &Shared, producer: usize, rota: &Rota, stopped: Micros) {
+    let Some((start, end)) = shared.gate.span() else { return };
+    let behind = shared.plan.behind.unwrap_or_default().as_micros() as Micros;
+    let (mut tally, readings) = (shared.tally(producer), (rota.width() * shared.plan.readers) as u64);
+    for (after, requests) in rota.unsent(end - start) {
+        let due = start + after;
+        tally.ack.record_many(due, stopped, requests);
+        tally.end_to_end.record_many(due, stopped.max(due + behind), requests.saturating_mul(readings));
     }
 }

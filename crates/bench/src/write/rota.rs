@@ -10,6 +10,9 @@ use super::Batch;
 use crate::Plan;
 use crate::gate::Micros;
 
+/// A rate that is out of reach leaves too many requests unsent to go through them one by one.
+const MOST_UNSENT_GROUPS: u64 = 200;
+
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Place {
     turn: u64,
@@ -60,6 +63,17 @@ impl Rota {
         Some((first + self.next.last()?.turn as f64 * between).max(0.0) as Micros)
     }
 
+    /// With a rate, the requests yet to be made that are due less than `length` after the start, taken to be evenly
+    /// spaced. Gives groups of them: when the first is due, and how many they are.
+    pub fn unsent(&self, length: Micros) -> Vec<(Micros, u64)> {
+        let (Some(first), Some((_, between))) = (self.due(), self.pace) else { return Vec::new() };
+        let spacing = between * self.round as f64 * self.width() as f64 / (self.width() + self.later.len()) as f64;
+        let count = (length.saturating_sub(first) as f64 / spacing).ceil() as u64;
+        let size = count.div_ceil(MOST_UNSENT_GROUPS).max(1);
+        let group = |before: u64| (first + (before as f64 * spacing) as Micros, size.min(count - before));
+        (0..count).step_by(size as usize).map(group).collect()
+    }
+
     /// Makes the batches of the next request.
     pub fn take(&mut self, due: Micros, batches: &mut impl Extend<Batch>) {
         batches.extend(self.next.iter().map(|place| Batch { due, number: place.made, partition: place.partition }));
@@ -80,28 +94,7 @@ mod tests {
     use super::*;
 
     fn plan(producers: usize, request_batches: usize, rate: Option<usize>) -> Plan {
-        Plan {
-            brokers: Vec::new(),
-            topic: None,
-            partitions: 0,
-            replicas: None,
-            topic_config: Vec::new(),
-            producers,
-            in_flight: 1,
-            request_batches,
-            batch_records: 2,
-            record_bytes: 8,
-            acks: crate::Acks::All,
-            rate,
-            readers: 0,
-            commit: false,
-            behind: None,
-            warmup: Default::default(),
-            duration: Default::default(),
-            threads: 1,
-            pids: Vec::new(),
-            open_file_limit: None,
-        }
+        Plan { producers, request_batches, rate, ..Plan::example() }
     }
 
     /// The batches that are due in the first second.
@@ -130,6 +123,32 @@ mod tests {
         let (plan, partitions) = (plan(125, 8, Some(1000)), Vec::from_iter(0..40));
         let lane = |producer| first_second(Rota::new(&plan, producer, &partitions, &[0; 40])).len();
         assert_eq!((0..125).map(lane).sum::<usize>(), 504);
+    }
+
+    #[test]
+    fn no_pause_between_requests_is_longer_than_the_plan_says() {
+        for (producers, request_batches) in [(1, 1), (1, 3), (4, 2), (4, 9)] {
+            let (plan, mut dues) = (plan(producers, request_batches, Some(2000)), vec![0]);
+            for producer in 0..producers {
+                for partitions in [&[0, 2, 4][..], &[1, 3, 5, 6]] {
+                    dues.extend(first_second(Rota::new(&plan, producer, partitions, &[0; 7])).iter().map(|it| it.due));
+                }
+            }
+            dues.sort();
+            let longest = dues.windows(2).map(|pair| pair[1] - pair[0]).max().unwrap();
+            assert!(u128::from(longest) <= plan.longest_pause(2).as_micros(), "{producers}, {request_batches}");
+        }
+    }
+
+    #[test]
+    fn what_is_unsent_is_what_was_due_and_not_made() {
+        let mut rota = Rota::new(&plan(1, 2, Some(2000)), 0, &[0, 2], &[0; 4]);
+        rota.take(0, &mut Vec::new());
+        assert_eq!(rota.unsent(4000), []);
+        assert_eq!(rota.unsent(13_000), [(4000, 1), (8000, 1), (12_000, 1)]);
+        let groups = rota.unsent(4_000_000_000);
+        assert_eq!((groups.len(), groups.iter().map(|group| group.1).sum::<u64>()), (200, 999_999));
+        assert_eq!(Rota::new(&plan(1, 1, None), 0, &[0], &[0]).unsent(13_000), []);
     }
 
     #[test]
