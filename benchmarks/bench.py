@@ -1,6 +1,7 @@
 """Loads a cluster with `sortie bench`."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Mapping
@@ -26,8 +27,13 @@ def measure(cluster: Cluster, contender: Contender, case: Case, load: Bench) -> 
 
 
 def measure_cold_read(cluster: Cluster, contender: Contender, case: Case, load: ColdRead) -> Figures:
-    """The stored topic is read again and again, each time cold, for as long as the producers are timed."""
-    stored = cluster.topic("cold.stored", load.beside.partitions, contender.topic_config)
+    """Sortie reads the stored topic again and again, each time cold, for as long as the producers are timed.
+
+    Kafka reads it once. Its reads fill the page cache, and emptying that would take the cores from its producers.
+    """
+    # Only leaders are read, so more replicas would only take longer to fill.
+    config = {**contender.topic_config, "min.insync.replicas": 1}
+    stored = cluster.topic("cold.stored", load.beside.partitions, config, replicas=1)
     live = cluster.topic("cold.live", load.beside.partitions, contender.topic_config)
     _fill(cluster, stored, load)
     os.sync()
@@ -35,8 +41,9 @@ def measure_cold_read(cluster: Cluster, contender: Contender, case: Case, load: 
     passes: list[Figures] = []
     with _start(cluster, live, load.beside, case.warmup, case.seconds) as producers:
         time.sleep(case.warmup)
-        while not passes or not producers.has_ended():
-            cluster.drop_from_page_cache(stored)
+        while not passes or not (contender.is_kafka or producers.has_ended()):
+            if passes:
+                cluster.drop_from_page_cache(stored)  # It holds nothing, unless the disk has no direct I/O.
             with _start(cluster, stored, replace(load.beside, producers=0, rate=None), 0, case.seconds) as reader:
                 wait_for("the cold read", lambda: reader.has_ended() or producers.has_ended(), GRACE_SECONDS)
                 if reader.has_ended() or not passes:
@@ -47,11 +54,11 @@ def measure_cold_read(cluster: Cluster, contender: Contender, case: Case, load: 
 
 
 def _fill(cluster: Cluster, topic: Topic, load: ColdRead) -> None:
-    """`sortie bench` stops by time, so a first second shows how long the rest will take."""
+    """`sortie bench` stops by time, so a first second shows how long the rest will take. A rate prevents excess."""
     wanted = load.stored_bytes / load.beside.record_bytes
-    writers = replace(load.beside, readers=0, rate=None)
     written, seconds = 0.0, 1
-    while written < 0.9 * wanted:
+    while written < 0.95 * wanted:
+        writers = replace(load.beside, readers=0, rate=math.ceil((wanted - written) / seconds))
         with _start(cluster, topic, writers, 0, seconds) as process:
             added = _figures(process, seconds)["written"]
         if not added:
@@ -62,7 +69,7 @@ def _fill(cluster: Cluster, topic: Topic, load: ColdRead) -> None:
 
 def _retention(cluster: Cluster, case: Case, load: Bench) -> dict[str, int]:
     """None for the widest topics: every segment that rolled would cost Kafka one more open file."""
-    if case.warmup + case.seconds <= LONGEST_WITHOUT_RETENTION or load.rate or load.behind or load.partitions > 1000:
+    if case.warmup + case.seconds <= LONGEST_WITHOUT_RETENTION or load.rate or load.behind or load.is_wide:
         return {}
     each = RETAINED_BYTES // (load.partitions * cluster.replicas)
     return {"retention.bytes": each, "segment.bytes": each // 2}
@@ -85,7 +92,8 @@ def _start(cluster: Cluster, topic: Topic, load: Bench, warmup: float, seconds: 
     }
     words = [f"--{flag}={value}" for flag, value in flags.items() if value is not None]
     words += [f"--pid={process.pid}" for process in cluster.processes]
-    return Process("sortie bench", sortie(), "bench", "--json", *words, *(["--commit"] if load.commit else []))
+    words += ["--commit"] if load.commit else []
+    return Process("sortie bench", sortie(), "bench", "--json", "--append", *words)
 
 
 def _figures(process: Process, seconds: float) -> Figures:

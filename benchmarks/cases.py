@@ -40,7 +40,6 @@ class Metric:
 
 
 RECORDS = Metric("records_per_second", "records/s", True)
-READ_RECORDS = Metric("read_records_per_second", "records read/s", True)
 COLD_MEGABYTES = Metric("cold_megabytes_per_second", "MB/s read cold", True)
 COMMITS = Metric("commits_per_second", "commits/s", True)
 WORST_SECOND = Metric("worst_second_records", "records in the worst second", True)
@@ -66,6 +65,10 @@ class Bench:
     rate: int | None = None
     behind: int | None = None
     commit: bool = False
+
+    @property
+    def is_wide(self) -> bool:
+        return self.partitions > 1000
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,12 @@ class Case:
     @property
     def id(self) -> str:
         return f"{self.name}/{self.nodes}"
+
+    @property
+    def rate(self) -> int | None:
+        """The records a second that the producers are to keep to."""
+        load = self.load.beside if isinstance(self.load, ColdRead) else self.load
+        return load.rate if isinstance(load, Bench) else None
 
     @property
     def pairings(self) -> tuple[Pairing, ...]:
@@ -138,12 +147,12 @@ CASES = (
     Case("clients", "librdkafka-acks1", 3, Client("librdkafka", "acks=1", 400_000), (RECORDS, CPU)),
     Case("readers", "steady", 3, _STEADY, (ACK_P99,)),
     Case("readers", "steady-behind", 3, replace(_STEADY, behind=3), (ACK_P99,), warmup=4),
-    Case("readers", "full-behind", 3, replace(_BATCHED, behind=3), (RECORDS,), warmup=4),
+    Case("readers", "full-behind", 3, replace(_BATCHED, behind=3), (RECORDS, ACK_P99), warmup=4),
     Case("readers", "cold", 3, ColdRead(2 * 10**9, _STEADY), (COLD_MEGABYTES, ACK_P99)),
     Case("scale", "partitions", 1, Bench(10_000, 8, 64, 2, 200), _COST, 5, 15, shared_topic="wide"),
     Case("scale", "partitions-batched", 1, Bench(10_000, 8, 64, 16, 1000), _COST, 3, 15, shared_topic="wide"),
     Case("scale", "connections", 1, Bench(16, 5000, 1, 1, 200), _COST),
-    Case("scale", "groups", 3, _COMMITTING, (READ_RECORDS, COMMITS, COMMIT_P99), warmup=5),
+    Case("scale", "groups", 3, _COMMITTING, (END_TO_END_P99, COMMIT_P99, COMMITS), warmup=5),
     Case("scale", "tiny-records", 3, Bench(16, 4, 4, 1000, 10), _COST),
     Case("scale", "huge-records", 3, Bench(6, 2, 1, 1, 900_000), _COST),
     Case("long", "five-minutes", 3, _BATCHED, (RECORDS, ACK_P999, ACK_MAX, WORST_SECOND, MEMORY), seconds=300),
@@ -155,6 +164,14 @@ def jvm_warmup(nodes: int) -> list[Case]:
     """Three JVMs share the cores, so they need longer than one."""
     seconds = 10 if nodes == 1 else 20
     return [Case("warmup", name, nodes, FLAT_OUT[name], (), 0, seconds) for name in ("keyed", "batched", "single")]
+
+
+def client_warmup(nodes: int, is_kafka: bool) -> list[Case]:
+    """The first group has the topic of offsets created, and a JVM has yet to compile its codecs."""
+    loads = {"group": Client("java", None, 50_000)}
+    if is_kafka:
+        loads |= {codec: Client("librdkafka", f"compression.type={codec}", 600_000) for codec in ("lz4", "zstd")}
+    return [Case("warmup", f"warmup-{name}", nodes, load, (), 0, 1) for name, load in loads.items()]
 
 
 def shrunk(case: Case) -> Case:
@@ -176,7 +193,7 @@ def shrunk(case: Case) -> Case:
         case Bench():
             case = replace(case, load=light(case.load))
         case ColdRead():
-            case = replace(case, load=ColdRead(10**6, light(case.load.beside)))
+            case = replace(case, load=ColdRead(10**8, light(case.load.beside)))
         case Client():
             case = replace(case, load=replace(case.load, records_per_second=5000))
     return replace(case, warmup=0, seconds=1)

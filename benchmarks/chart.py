@@ -17,7 +17,7 @@ def draw(results: Results, cases: Sequence[Case]) -> str | None:
     panels = {
         nodes: rows
         for nodes, core in core_by_size(cases).items()
-        if (rows := [(case, ratio) for case in core if (ratio := results.ratio(case, DEFAULTS, RECORDS))])
+        if (rows := [(c, ratio) for c in core if not c.rate and (ratio := results.ratio(c, DEFAULTS, RECORDS))])
     }
     if not panels:
         return None

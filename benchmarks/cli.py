@@ -1,4 +1,5 @@
-"""Measures Sortie beside Apache Kafka on throwaway local clusters, and regenerates docs/performance.md."""
+"""Measures Sortie beside Apache Kafka on throwaway local clusters, and regenerates docs/performance.md and the
+README's headline."""
 
 import argparse
 import resource
@@ -13,12 +14,14 @@ import machine
 import page
 import runner
 import tables
-from cases import CASES, CONTENDERS, Case, Client, shrunk
+from cases import CASES, CONTENDERS, Bench, Case, Client, shrunk
 from programs import WORK, RunError, java, kafka_jars, sortie
 from results import Outcome, Results, number
 from runner import Trial
 
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# The widest topic has no retention, and keeps what all of its cases write.
+WIDE_GIGABYTES = 45
 
 
 def main() -> int:
@@ -48,7 +51,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=__doc__, epilog=epilog)
     parser.add_argument("names", nargs="*", metavar="CASE-OR-GROUP", help="such as core, bulk or bulk/3; default: all")
     parser.add_argument("--list", action="store_true", help="list the cases, and run nothing")
-    parser.add_argument("--render", action="store_true", help="only regenerate the page from the results file")
+    parser.add_argument("--render", action="store_true", help="only regenerate the pages from the results file")
     tuning = parser.add_argument_group("tuning", "With any of these, figures are printed and no file is changed.")
     tuning.add_argument("--dry", action="store_true", help="run the cases as they are")
     tuning.add_argument("--brokers", metavar="NAME,...", help=f"only these of {', '.join(c.name for c in CONTENDERS)}")
@@ -105,6 +108,9 @@ def _prepare(trials: Sequence[Trial]) -> None:
         if is_needed and not shutil.which(program):
             raise RunError(f"cannot find {program}: {advice}")
     WORK.mkdir(parents=True, exist_ok=True)
+    wide = [trial.case.name for trial in trials if isinstance(trial.case.load, Bench) and trial.case.load.is_wide]
+    if wide and (free := shutil.disk_usage(WORK).free // 10**9) < WIDE_GIGABYTES:
+        raise RunError(f"the case {wide[-1]} needs {WIDE_GIGABYTES} GB of free disk in {WORK}, which has {free} GB")
     if needs_java:
         kafka_jars()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -131,24 +137,27 @@ def _compare(cases: Sequence[Case], options: argparse.Namespace) -> int:
 
     def report(trial: Trial, outcome: Outcome, seconds: float) -> None:
         case = trial.case
+        fresh.add(case, trial.contender, outcome)
         if isinstance(outcome, str):
             said = f"FAILED: {outcome}"
         else:
             said = ", ".join(f"{number(outcome[metric.key])} {metric.title}" for metric in case.metrics)
+            said += fresh.shortfall(case, trial.contender)
             if "client_cores" in outcome:
                 said += f"; cores: brokers {outcome.get('broker_cores', 0):.2f}, load {outcome['client_cores']:.2f}"
         clock = "{:2}:{:02}".format(*divmod(round(time.monotonic() - began), 60))
         print(f"[{clock}] {case.id:21} {trial.contender.name:15} {said} ({seconds:.1f} s)", flush=True)
-        fresh.add(case, trial.contender, outcome)
-        if saved:
+        if saved and len(fresh.cases[case.id]) == len(case.contenders):
             # The whole case is replaced, so that no ratio is ever of figures from two runs.
             saved.cases[case.id] = fresh.cases[case.id]
             saved.save(page.RESULTS)
 
-    runner.run(trials, not options.smoke, report)
-    if saved:
-        page.render(saved)
-    if len({trial.contender.is_kafka for trial in trials}) > 1:
-        summary = [*tables.means(fresh, cases), *tables.losses(fresh, cases), *tables.details(fresh, cases)]
-        print("", *summary, sep="\n\n")
+    try:
+        runner.run(trials, not options.smoke, report)
+        if len({trial.contender.is_kafka for trial in trials}) > 1:
+            summary = [*tables.means(fresh, cases), *tables.losses(fresh, cases), *tables.details(fresh, cases)]
+            print("", *summary, sep="\n\n")
+    finally:
+        if saved and page.RESULTS.exists():
+            page.render(Results.load(page.RESULTS))
     return int(any(fresh.failure(trial.case, trial.contender) for trial in trials))

@@ -22,7 +22,8 @@ KAFKA_SETTINGS = {
     "socket.receive.buffer.bytes": -1,
     "replica.socket.receive.buffer.bytes": -1,
     "socket.listen.backlog.size": 4096,
-    "log.segment.delete.delay.ms": 0,
+    # Kafka also looks for deleted logs this often, so 0 would keep it awake. Every case waits this long for the last.
+    "log.segment.delete.delay.ms": 100,
     "log.initial.task.delay.ms": 1000,
 }
 KAFKA_THREADS = {"num.io.threads": 2, "num.replica.fetchers": 1}
@@ -62,6 +63,7 @@ class Cluster(ABC):
         self.size = size
         self.replicas = min(size, 3)
         self.topics: dict[str, Topic] = {}
+        self._deleted: list[Topic] = []
 
     def __enter__(self) -> Self:
         with ExitStack() as stack:
@@ -89,10 +91,10 @@ class Cluster(ABC):
             if process.has_ended():
                 raise RunError(f"{process.name} has stopped")
 
-    def topic(self, name: str, partitions: int, config: Mapping[str, int]) -> Topic:
+    def topic(self, name: str, partitions: int, config: Mapping[str, int], replicas: int | None = None) -> Topic:
         """Creates it if it is new, and returns once every partition is served."""
         if name not in self.topics:
-            topic_id = admin.create_topic(self.nodes[0].port, name, partitions, self.replicas, config)
+            topic_id = admin.create_topic(self.nodes[0].port, name, partitions, replicas or self.replicas, config)
             self.topics[name] = Topic(name, topic_id, partitions)
         topic = self.topics[name]
         wait_for(f"the leaders of {name}", lambda: len(self.end_offsets(topic)) == partitions, 180)
@@ -102,13 +104,17 @@ class Cluster(ABC):
         answers = (admin.end_offsets(node.port, topic.name, topic.partitions) for node in self.nodes)
         return {partition: offset for answer in answers for partition, offset in answer.items()}
 
+    def delete_topics(self, keep: str | None = None) -> None:
+        self.check_alive()
+        for name in [name for name in self.topics if name != keep]:
+            admin.delete_topic(self.nodes[0].port, name)
+            self._deleted.append(self.topics.pop(name))
+
     def clear(self, keep: str | None = None) -> None:
         """Deletes the topics and settles the disk, so that no case pays for the one before."""
-        self.check_alive()
-        doomed = [self.topics.pop(name) for name in list(self.topics) if name != keep]
-        for topic in doomed:
-            admin.delete_topic(self.nodes[0].port, topic.name)
-        wait_for("deleted topics to leave the disk", lambda: not any(map(self._folders, doomed)), 120)
+        self.delete_topics(keep)
+        wait_for("deleted topics to leave the disk", lambda: not any(map(self._folders, self._deleted)), 120)
+        self._deleted.clear()
         os.sync()
 
     def drop_from_page_cache(self, topic: Topic) -> None:

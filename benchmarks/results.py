@@ -5,10 +5,12 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Self
 
-from cases import Case, Contender, Metric, Pairing
+from cases import RECORDS, Case, Contender, Metric, Pairing
 
 Figures = dict[str, float]
 Outcome = Figures | str  # A string says why there are no figures.
+
+LEAST_SHARE_OF_RATE = 0.9
 
 
 @dataclass
@@ -28,7 +30,8 @@ class Results:
     def add(self, case: Case, contender: Contender, outcome: Outcome) -> None:
         """Keeps only the figures that count for the case, to five digits."""
         if not isinstance(outcome, str):
-            outcome = {metric.key: float(f"{outcome[metric.key]:.5g}") for metric in case.metrics}
+            metrics = (*case.metrics, RECORDS) if case.rate else case.metrics
+            outcome = {metric.key: float(f"{outcome[metric.key]:.5g}") for metric in metrics}
         self.cases.setdefault(case.id, {})[contender.name] = outcome
 
     def failure(self, case: Case, contender: Contender) -> str | None:
@@ -38,6 +41,13 @@ class Results:
     def figure(self, case: Case, contender: Contender, metric: Metric) -> float | None:
         outcome = self.cases.get(case.id, {}).get(contender.name)
         return outcome.get(metric.key) if isinstance(outcome, dict) else None
+
+    def shortfall(self, case: Case, contender: Contender) -> str:
+        """Words to follow the figures of a paced case that did not keep to its rate, and otherwise none."""
+        reached = self.figure(case, contender, RECORDS)
+        if not case.rate or reached is None or reached >= LEAST_SHARE_OF_RATE * case.rate:
+            return ""
+        return f", at only {int(100 * reached / case.rate)}% of the rate"
 
     def ratio(self, case: Case, pairing: Pairing, metric: Metric) -> float | None:
         ours, theirs = self.figure(case, pairing.ours, metric), self.figure(case, pairing.theirs, metric)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import bench
 import clients
-from cases import KAFKA, KAFKA_SYNCED, Bench, Case, Client, ColdRead, Contender, jvm_warmup
+from cases import KAFKA, KAFKA_SYNCED, Bench, Case, Client, ColdRead, Contender, client_warmup, jvm_warmup
 from clusters import KAFKA_SYNCED_THREADS, KAFKA_THREADS, Cluster, Kafka, Sortie
 from programs import RunError
 from results import Figures, Outcome
@@ -31,31 +31,49 @@ def run(trials: Sequence[Trial], warm: bool, report: Report) -> None:
     """Reports each trial as it ends, with the seconds that it took."""
     ordered = sorted(trials, key=lambda t: (t.cluster, t.case.shared_topic is not None, t.contender.name))
     for (nodes, is_kafka), on_cluster in itertools.groupby(ordered, key=lambda trial: trial.cluster):
-        waiting = deque(on_cluster)
+        waiting, is_retry = deque(on_cluster), False
         while waiting:
             try:
                 with (Kafka if is_kafka else Sortie)(nodes) as cluster:
                     if is_kafka and warm:
-                        _warm_up(cluster)
-                    _run_while_sound(cluster, waiting, report)
-            except RunError as error:
-                while waiting:
+                        print("warming up Kafka", flush=True)
+                        _warm_up(cluster, KAFKA, jvm_warmup(nodes))
+                    is_retry = False
+                    _run_while_sound(cluster, waiting, warm, report)
+            except (RunError, OSError) as error:
+                print(f"the cluster failed: {error}", flush=True)
+                while is_retry and waiting:
                     report(waiting.popleft(), f"no cluster: {error}", 0)
+                is_retry = True
 
 
-def _warm_up(cluster: Cluster) -> None:
-    print("warming up Kafka", flush=True)
-    for case in jvm_warmup(cluster.size):
-        _measure(cluster, Trial(case, KAFKA))
+def _warm_up(cluster: Cluster, contender: Contender, cases: Sequence[Case]) -> None:
+    for case in cases:
+        _measure(cluster, Trial(case, contender))
+        cluster.delete_topics()
+    cluster.clear()
+
+
+def _warm_up_for_clients(cluster: Cluster, contender: Contender) -> None:
+    print("warming up for the clients", flush=True)
+    cases = client_warmup(cluster.size, contender.is_kafka)
+    try:
+        _warm_up(cluster, contender, cases)
+    except (RunError, OSError) as error:
+        print(f"warming up again: {error}", flush=True)
         cluster.clear()
+        _warm_up(cluster, contender, cases)
 
 
-def _run_while_sound(cluster: Cluster, waiting: deque[Trial], report: Report) -> None:
+def _run_while_sound(cluster: Cluster, waiting: deque[Trial], warm_for_clients: bool, report: Report) -> None:
     """Takes at least one trial, and leaves the rest to a new cluster if this one breaks."""
     while waiting:
         trial, began = waiting.popleft(), time.monotonic()
         outcome: Outcome
         try:
+            if warm_for_clients and isinstance(trial.case.load, Client):
+                _warm_up_for_clients(cluster, trial.contender)
+                warm_for_clients = False
             outcome = _measure(cluster, trial)
         except (RunError, OSError) as error:
             outcome = str(error)
@@ -67,7 +85,7 @@ def _run_while_sound(cluster: Cluster, waiting: deque[Trial], report: Report) ->
         try:
             if waiting:
                 cluster.clear(keep=waiting[0].case.shared_topic)
-        except RunError as error:
+        except (RunError, OSError) as error:
             print(f"replacing the cluster: {error}", flush=True)
             return
 

@@ -39,18 +39,19 @@ def core_by_size(cases: Sequence[Case]) -> dict[int, list[Case]]:
     return {nodes: [case for case in core if case.nodes == nodes] for nodes in sorted({case.nodes for case in core})}
 
 
+def mean_ratio(results: Results, core: Sequence[Case], pairing: Pairing, metric: Metric) -> float | None:
+    """Only of all the flat-out workloads: leaving out one that failed would flatter."""
+    ratios = [ratio for case in core if case.name in FLAT_OUT and (ratio := results.ratio(case, pairing, metric))]
+    return statistics.geometric_mean(ratios) if len(ratios) == len(FLAT_OUT) else None
+
+
 def means(results: Results, cases: Sequence[Case]) -> list[str]:
     sizes = core_by_size(cases)
-
-    def mean(of: list[Case], pairing: Pairing, metric: Metric) -> str:
-        """Only of all the workloads: leaving out one that failed would flatter."""
-        ratios = [ratio for case in of if (ratio := results.ratio(case, pairing, metric))]
-        return number(statistics.geometric_mean(ratios) if len(ratios) == len(FLAT_OUT) else None)
-
     lines = [("Throughput", pairing, RECORDS) for pairing in (DEFAULTS, NEITHER_SYNCS, BOTH_SYNC)]
     lines.append(("Broker CPU for each record", NEITHER_SYNCS, CPU))
     rows = [
-        [f"{what} {pair.title}", *(mean(of, pair, metric) for of in sizes.values())] for what, pair, metric in lines
+        [f"{what} {pair.title}", *(number(mean_ratio(results, core, pair, metric)) for core in sizes.values())]
+        for what, pair, metric in lines
     ]
     head = ["Sortie / Kafka, geometric mean of the flat-out core workloads", *map(nodes_title, sizes)]
     return [_table(head, rows)] if sizes else []
@@ -149,7 +150,9 @@ def _side_by_side(results: Results, case: Case, pairing: Pairing, metric: Metric
 
 
 def _figure(results: Results, case: Case, contender: Contender, metric: Metric) -> str:
-    return "failed" if results.failure(case, contender) else number(results.figure(case, contender, metric))
+    if results.failure(case, contender):
+        return "failed"
+    return number(results.figure(case, contender, metric)) + results.shortfall(case, contender)
 
 
 def _table(head: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
