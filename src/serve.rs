@@ -13,6 +13,9 @@ use crate::options::Options;
 use crate::signals::Signals;
 use crate::{exposure, logging, open_files};
 
+/// The default for data in flight on a machine with 2 GiB or more.
+const AMPLE_MEMORY: usize = 1 << 30;
+
 #[derive(clap::Args)]
 pub struct Serve {
     #[command(flatten)]
@@ -36,7 +39,11 @@ impl Serve {
         }
 
         settings.memory_limit = memory_limit();
-        tracing::debug!("{} MiB of memory are for data in flight", settings.memory_shares().total >> 20);
+        let in_flight = settings.memory_shares().total;
+        tracing::debug!("{} MiB of memory are for data in flight", in_flight >> 20);
+        if in_flight < AMPLE_MEMORY {
+            give_memory_back_promptly();
+        }
 
         let threads = match settings.network_threads {
             0 => std::thread::available_parallelism().map_or(1, |cores| (cores.get() / 2).max(1)),
@@ -111,6 +118,13 @@ async fn announce_and_serve(node: &Node, settings: &Settings) -> Result<()> {
 pub fn suggest_a_command(bootstrap: &str) {
     logging::print(&format!("Try: echo hello | kcat -b {bootstrap} -t greetings -P"));
     logging::print(&format!("     kcat -b {bootstrap} -t greetings -C -e"));
+}
+
+/// Huge pages and a lazy allocator are faster, but under a flood of clients they hold over 100 MiB more.
+fn give_memory_back_promptly() {
+    mimalloc::option_set(mimalloc::sys::mi_option_purge_delay, 10);
+    #[cfg(target_os = "linux")]
+    let _ = rustix::thread::disable_transparent_huge_pages(true);
 }
 
 /// The memory of this process's control group, or else of the machine.
