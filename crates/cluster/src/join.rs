@@ -22,8 +22,8 @@ const QUIET_FOR: Duration = Duration::from_secs(2);
 const REMINDER: Duration = Duration::from_secs(60);
 /// How long founders leave the first election to the first of them.
 const HEAD_START: Duration = Duration::from_secs(1);
-/// Kafka's default for both.
-const LATER_INTERNAL_PARTITIONS: i32 = 50;
+/// Kafka's default.
+const SHARES_TOPIC_PARTITIONS: i32 = 50;
 
 pub(crate) struct Arrival {
     pub(crate) peer_address: SocketAddr,
@@ -154,8 +154,8 @@ fn new_founding(node: &Node, founders: Vec<Founder>) -> Founding {
         voters: voter_count(founders.len(), node.settings.controller_voters),
         founders,
         offsets_topic_partitions: node.settings.offsets_topic_partitions,
-        transactions_topic_partitions: LATER_INTERNAL_PARTITIONS,
-        shares_topic_partitions: LATER_INTERNAL_PARTITIONS,
+        transactions_topic_partitions: node.settings.transactions_topic_partitions,
+        shares_topic_partitions: SHARES_TOPIC_PARTITIONS,
     }
 }
 

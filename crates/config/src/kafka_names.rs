@@ -41,18 +41,28 @@ pub(crate) static NAMES: &[(&[&str], Meaning)] = &[
     (&["queued.max.request.bytes"], Meaning::Refused("requests get an eighth of inflight.memory.bytes, so set that")),
     (&["metadata.log.dir"], Meaning::Refused("metadata is kept in data.dir")),
     (
-        &["offsets.topic.replication.factor"],
-        Meaning::Refused("the offsets topic gets at least three replicas, or as many as fit, so leave it out"),
+        &["offsets.topic.replication.factor", "transaction.state.log.replication.factor"],
+        Meaning::Refused("an internal topic gets at least three replicas, or as many as fit, so leave it out"),
+    ),
+    (
+        &["transaction.state.log.min.isr"],
+        Meaning::Refused("an internal topic follows min.insync.replicas, so set that"),
+    ),
+    (
+        &["transaction.partition.verification.enable"],
+        Meaning::Refused("every transaction is verified, so leave it out"),
     ),
     (
         &["ssl.", "sasl.", "security.", "listener.", "authorizer.", "super.users"],
         Meaning::Refused("Sortie has no TLS, logins or ACLs, and one plaintext listener for clients"),
     ),
-    (&["transaction.", "transactional."], Meaning::Refused("Sortie has no transactions, so leave it out")),
+    (&["transaction.two.phase.commit.enable"], Meaning::Refused("Sortie has no two-phase commit, so leave it out")),
     (&["remote.log."], Meaning::Refused("Sortie has no tiered storage, so leave it out")),
 ];
 
 const TUNING: &[&str] = &[
+    "add.partitions.to.txn.retry.backoff.max.ms",
+    "add.partitions.to.txn.retry.backoff.ms",
     "background.threads",
     "fetch.purgatory.purge.interval.requests",
     "group.coordinator.append.linger.ms",
@@ -83,6 +93,9 @@ const TUNING: &[&str] = &[
     "socket.listen.backlog.size",
     "socket.receive.buffer.bytes",
     "socket.send.buffer.bytes",
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms",
+    "transaction.state.log.load.buffer.size",
+    "transaction.state.log.segment.bytes",
 ];
 
 pub(crate) fn meaning(name: &str) -> Option<&'static Meaning> {

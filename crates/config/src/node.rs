@@ -50,6 +50,8 @@ table! {
         default_replication_factor: i16, "default.replication.factor" = "3", count(1, i16::MAX as i64);
         /// The partitions of the topic that holds groups and their offsets. Fixed when the cluster is founded.
         offsets_topic_partitions: i32, "offsets.topic.num.partitions" = "50", count(1, 10_000);
+        /// The same for the topic that holds the state of transactions.
+        transactions_topic_partitions: i32, "transaction.state.log.num.partitions" = "50", count(1, 10_000);
         /// How many nodes vote on metadata.
         controller_voters: usize, "controller.voters" = "3", Kind::OneOf(&["1", "3", "5"]);
         /// How long a node may be silent before its partitions get other leaders.
@@ -77,6 +79,17 @@ table! {
         offsets_retention: Duration, "offsets.retention.minutes" = "10080", minutes(1, INT);
         /// How often committed offsets are checked against their retention.
         offsets_retention_check: Duration, "offsets.retention.check.interval.ms" = "600000", millis(1, INT);
+
+        /// The longest timeout that a producer may ask for its transactions.
+        transaction_max_timeout: Duration, "transaction.max.timeout.ms" = "900000", millis(1, INT);
+        /// How long a transactional id is remembered after its last transaction.
+        transactional_id_expiration: Duration, "transactional.id.expiration.ms" = "604800000", millis(1, INT);
+        /// How often transactional ids are checked against that.
+        transactional_id_check: Duration, "transaction.remove.expired.transaction.cleanup.interval.ms" = "3600000",
+            millis(1, INT);
+        /// The memory for the transactional ids and open transactions that one node coordinates. New ids are refused
+        /// once three quarters of it are used.
+        transaction_memory_bytes: usize, "transaction.memory.bytes" = "268435456", bytes(64 * KIB, LONG);
 
         /// The memory for data in flight: requests, the newest records, decompression and replies. 0 means half of the
         /// memory of the container or machine, and at most 1 GiB.

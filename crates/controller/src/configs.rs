@@ -10,8 +10,8 @@ use crate::{Decision, NewTopic, check_topic_name};
 
 const MAX_BYTES: usize = 4096;
 pub(crate) const MAX_GROUPS: usize = 10_000;
-/// Committed offsets must outlast a power cut, and any retention.
-const FIXED_FOR_OFFSETS: [&str; 2] = ["cleanup.policy", "flush.messages"];
+/// Committed offsets and transactions must outlast a power cut, and any retention.
+const FIXED_FOR_INTERNAL: [&str; 2] = ["cleanup.policy", "flush.messages"];
 
 /// All that is to change in the settings of one thing, together or not at all. Making it twice does no more than once.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -114,8 +114,8 @@ impl Decision<'_> {
         let unknown = || ApiError::new(ErrorCode::UnknownTopicOrPartition, format!("there is no topic '{name}'"));
         let topic = topic.ok_or_else(unknown)?;
         if topic.is_internal() {
-            let fixed = NewTopic::offsets().overrides;
-            if let Some(key) = FIXED_FOR_OFFSETS.into_iter().find(|&key| overrides.get(key) != fixed.get(key)) {
+            let fixed = NewTopic::internal(name).overrides;
+            if let Some(key) = FIXED_FOR_INTERNAL.into_iter().find(|&key| overrides.get(key) != fixed.get(key)) {
                 return Err(ApiError::new(ErrorCode::InvalidConfig, format!("{name} must keep {key}={}", fixed[key])));
             }
         }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use sortie_config::Overrides;
-use sortie_metadata::{BrokerIds, OFFSETS_TOPIC, Record, Topic};
+use sortie_metadata::{BrokerIds, Record, Topic, is_internal};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, TopicId, Uuid};
 
 use crate::Decision;
@@ -10,7 +10,7 @@ use crate::configs::check_bytes;
 use crate::partitions::check_topic_size;
 
 /// Whatever the default: losing one disk must not lose every group's place.
-const OFFSETS_FACTOR: i16 = 3;
+const INTERNAL_FACTOR: i16 = 3;
 const MAX_NAME_BYTES: usize = 249;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,8 +40,8 @@ impl NewTopic {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// The topic that holds the groups' offsets. Its partition count was fixed at founding.
-    pub fn offsets() -> Self {
+    /// A coordinator's topic. Its partition count was fixed at founding.
+    pub fn internal(name: &str) -> Self {
         let overrides = [
             ("cleanup.policy", "compact"),
             ("compression.type", "producer"),
@@ -50,7 +50,7 @@ impl NewTopic {
             ("unclean.leader.election.enable", "false"),
         ];
         let overrides = overrides.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
-        Self { overrides, ..Self::named(OFFSETS_TOPIC) }
+        Self { overrides, ..Self::named(name) }
     }
 
     /// What can be refused without asking the controller.
@@ -106,6 +106,7 @@ impl Decision<'_> {
         // arrives after the topic has been deleted, so an id never comes back (C4). With its top bit clear it
         // never starts with a dash in base64, which command lines would take for a flag.
         let id = TopicId(Uuid::from_u128((token ^ u128::from(self.image.version())) & (u128::MAX >> 1) | 1 << 64));
+        let plain = new.name.replace('.', "_");
         match self.image.topic_named_like(&new.name) {
             Some(topic) if topic.name != new.name => {
                 let message =
@@ -117,9 +118,7 @@ impl Decision<'_> {
                 let message = format!("Topic '{}' already exists.", new.name);
                 return Err(ApiError::new(ErrorCode::TopicAlreadyExists, message));
             }
-            None if new.name.replace('.', "_") == OFFSETS_TOPIC && *new != NewTopic::offsets() => {
-                return Err(reserved(OFFSETS_TOPIC));
-            }
+            None if is_internal(&plain) && *new != NewTopic::internal(&plain) => return Err(reserved(&plain)),
             None => {}
         }
         let config = self.topic_defaults().with(&new.overrides)?;
@@ -163,7 +162,7 @@ impl Decision<'_> {
     }
 
     fn wanted_factor(&self, new: &NewTopic) -> i16 {
-        let least = if new.name == OFFSETS_TOPIC { OFFSETS_FACTOR } else { 1 };
+        let least = if is_internal(&new.name) { INTERNAL_FACTOR } else { 1 };
         new.factor.unwrap_or(self.settings.default_replication_factor.max(least))
     }
 
@@ -172,10 +171,8 @@ impl Decision<'_> {
         let nodes = self.image.brokers().count();
         let factor = new.factor.map_or(nodes.min(self.wanted_factor(new) as usize), |factor| factor as usize);
         self.check_factor(factor)?;
-        let partitions = match new.name.as_str() {
-            OFFSETS_TOPIC => self.image.offsets_topic_partitions(),
-            _ => new.partitions.unwrap_or(self.settings.num_partitions),
-        };
+        let partitions =
+            self.image.partitions_fixed_for(&new.name).or(new.partitions).unwrap_or(self.settings.num_partitions);
         self.check_room(partitions as usize)?;
         Ok((partitions as usize, factor))
     }

@@ -187,6 +187,7 @@ fn settings() -> Settings {
         peer_listen: "0.0.0.0:9093".into(),
         cluster_secret: Some(Secret::new(SECRET)),
         offsets_topic_partitions: 1,
+        transactions_topic_partitions: 1,
         cleaner_backoff: seconds(1),
         cleaner_map_bytes: 1 << 20,
         journal_bytes: 1 << 20,

@@ -29,6 +29,7 @@ impl Founding {
     pub fn is_possible(&self) -> bool {
         (1..=self.founders.len()).contains(&self.voters)
             && (1..=MOST_INTERNAL_PARTITIONS).contains(&self.offsets_topic_partitions)
+            && (1..=MOST_INTERNAL_PARTITIONS).contains(&self.transactions_topic_partitions)
     }
 }
 

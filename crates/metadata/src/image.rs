@@ -61,9 +61,14 @@ impl Image {
         self.cluster_version
     }
 
-    /// Zero until the cluster is founded.
-    pub fn offsets_topic_partitions(&self) -> i32 {
-        self.founding.as_ref().map_or(0, |founding| founding.offsets_topic_partitions)
+    /// `None` unless the topic is internal.
+    pub fn partitions_fixed_for(&self, topic: &str) -> Option<i32> {
+        let founding = self.founding.as_ref()?;
+        match topic {
+            crate::OFFSETS_TOPIC => Some(founding.offsets_topic_partitions),
+            crate::TRANSACTIONS_TOPIC => Some(founding.transactions_topic_partitions),
+            _ => None,
+        }
     }
 
     /// In order of id, the fenced included.

@@ -17,4 +17,6 @@ pub use broker::{Broker, BrokerState, DiskId, Endpoint, LastStop, ProcessId};
 pub use configs::{Configs, Scope};
 pub use image::Image;
 pub use record::{Change, ClusterId, ClusterVersion, Founder, Founding, Record};
-pub use topic::{BrokerIds, OFFSETS_TOPIC, Partition, Partitions, Topic, TopicSettings};
+pub use topic::{
+    BrokerIds, OFFSETS_TOPIC, Partition, Partitions, TRANSACTIONS_TOPIC, Topic, TopicSettings, is_internal,
+};

@@ -9,6 +9,12 @@ use sortie_config::Overrides;
 use sortie_protocol::{BrokerId, LeaderEpoch, PartitionEpoch, PartitionId, ProducerId, TopicId};
 
 pub const OFFSETS_TOPIC: &str = "__consumer_offsets";
+pub const TRANSACTIONS_TOPIC: &str = "__transaction_state";
+
+/// Whether only the cluster's coordinators write to the topic with this name.
+pub fn is_internal(name: &str) -> bool {
+    [OFFSETS_TOPIC, TRANSACTIONS_TOPIC].contains(&name)
+}
 
 pub type BrokerIds = SmallVec<[BrokerId; 4]>;
 
@@ -43,7 +49,7 @@ pub struct TopicSettings {
 
 impl Topic {
     pub fn is_internal(&self) -> bool {
-        self.name == OFFSETS_TOPIC
+        is_internal(&self.name)
     }
 
     /// The size of ISR below which the partition's high watermark stands still.

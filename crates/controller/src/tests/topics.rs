@@ -72,7 +72,7 @@ fn the_default_factor_is_what_fits_and_nodes_that_are_down_count() {
 fn the_offsets_topic_syncs_whatever_the_default_and_cannot_be_deleted() {
     let mut cluster = Cluster::of(1);
     cluster.settings.topic_defaults.flush_messages = i64::MAX;
-    let id = cluster.create(&NewTopic::offsets()).unwrap().id.unwrap();
+    let id = cluster.create(&NewTopic::internal(OFFSETS_TOPIC)).unwrap().id.unwrap();
     let topic = cluster.image.topic(id).unwrap();
     assert_eq!((topic.partitions.len(), topic.syncs, topic.ever_unsynced), (5, true, false));
     assert_eq!(cluster.decide(|decision| decision.delete_topic(id)).unwrap_err().code(), ErrorCode::InvalidRequest);
@@ -137,7 +137,8 @@ fn a_dead_nodes_leaders_are_shared_among_the_others() {
 fn the_offsets_topic_is_replicated_whatever_the_default() {
     let mut cluster = Cluster::of(5);
     cluster.settings.default_replication_factor = 1;
-    let [offsets, other] = [NewTopic::offsets(), NewTopic::named("t")].map(|new| cluster.create(&new).unwrap());
+    let [offsets, other] =
+        [NewTopic::internal(OFFSETS_TOPIC), NewTopic::named("t")].map(|new| cluster.create(&new).unwrap());
     assert_eq!((offsets.factor, offsets.min_insync, other.factor), (3, 2, 1));
 }
 

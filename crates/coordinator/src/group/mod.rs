@@ -8,6 +8,7 @@ mod record;
 mod request;
 #[cfg(test)]
 mod tests;
+mod transactional;
 
 use std::sync::Arc;
 
@@ -17,10 +18,10 @@ use sortie_host::Host;
 use sortie_protocol::{BrokerId, ErrorCode};
 use sortie_replica::Replicas;
 
-use crate::runtime::{Runtime, Shard, Step};
+use crate::runtime::{Memory, Runtime, Shard, Step};
 use classic::Pending;
 pub use description::{Description, Listing, MemberDescription, State};
-use machine::{GroupMachine, Memory};
+use machine::GroupMachine;
 pub use offsets::{Committed, Offsets, TopicOffsets};
 pub use request::{Admission, Assigned, Commit, Generation, Identity, Join, Protocol, Subscription, SyncUp};
 
@@ -77,13 +78,8 @@ impl Groups {
     ) -> Result<(), ErrorCode> {
         let shard = self.0.shard(group).await?;
         shard.writable()?;
-        let outcome = shard.decide(|machine, step| {
-            // A topic that has gone since the caller looked would take its offsets with it. Writing them all the same
-            // could replace those of a new topic with its name.
-            let image = shard.image();
-            let commits = commits.iter().filter(|commit| image.topic(commit.topic_id).is_some());
-            machine.commit(group, who, generation, &Vec::from_iter(commits.copied()), step)
-        });
+        let outcome =
+            shard.decide(|machine, step| machine.commit(group, who, generation, &surviving(&shard, commits), step));
         shard.committed().await?;
         outcome
     }
@@ -182,6 +178,13 @@ impl Groups {
         shard.committed().await?;
         outcome
     }
+}
+
+/// A topic that has gone since the caller looked would take its offsets with it. Writing them all the same could replace
+/// those of a new topic with its name. Call this within the decision.
+fn surviving<'a>(shard: &Shard<GroupMachine>, commits: &[Commit<'a>]) -> Vec<Commit<'a>> {
+    let image = shard.image();
+    commits.iter().filter(|commit| image.topic(commit.topic_id).is_some()).copied().collect()
 }
 
 /// Offsets may be kept under the empty name, as they always could in Kafka, but members may not.

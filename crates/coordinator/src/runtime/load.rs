@@ -4,7 +4,7 @@ use std::ops::{ControlFlow, Range};
 use std::sync::Arc;
 
 use sortie_host::{Host, Queue};
-use sortie_protocol::batch::{self, BatchError};
+use sortie_protocol::batch::{self, BatchError, Marker};
 use sortie_protocol::{ApiError, LeaderEpoch, Offset};
 use sortie_replica::Partition;
 
@@ -59,10 +59,18 @@ pub(crate) fn replay(machine: &mut impl Machine, batches: &[u8], rest: Range<Off
         if header.record_count == 0 {
             continue;
         }
+        let producer = header.producer.filter(|_| header.is_transactional());
         let mut outcome = Ok(());
         batch::for_each_record(bytes, |record| {
             if rest.contains(&record.offset) {
-                let replayed = machine.replay(record.key.unwrap_or_default(), record.value);
+                let key = record.key.unwrap_or_default();
+                let replayed = match producer {
+                    None => machine.replay(key, record.value),
+                    Some(_) if header.is_control() => {
+                        Marker::parse(&header, bytes).ok_or(Malformed).and_then(|marker| machine.replay_marker(marker))
+                    }
+                    Some(producer) => machine.replay_pending(producer.id, key, record.value),
+                };
                 outcome = replayed.map_err(|cause| LoadError::Record(record.offset, cause));
             }
             if outcome.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }

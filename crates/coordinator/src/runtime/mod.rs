@@ -4,7 +4,9 @@
 //! No answer leaves until all that was decided before it has committed (T8). Nothing is ever rolled back: a record
 //! fails to commit only if the leader epoch ends, and the machine ends with it.
 
+mod clock;
 mod load;
+mod memory;
 mod shard;
 mod step;
 mod timers;
@@ -15,11 +17,14 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use sortie_host::{Host, Instant, Task};
 use sortie_metadata::Topic;
-use sortie_protocol::{BrokerId, ErrorCode, PartitionId, TopicId};
+use sortie_protocol::batch::Marker;
+use sortie_protocol::{BrokerId, ErrorCode, PartitionId, ProducerId, TopicId};
 use sortie_replica::Replicas;
 
+pub(crate) use clock::{Clock, age};
 #[cfg(test)]
 pub(crate) use load::replay;
+pub(crate) use memory::{Memory, Share};
 pub(crate) use shard::Shard;
 pub(crate) use step::{MAX_DECISION_BYTES, Step};
 pub(crate) use timers::Timers;
@@ -30,6 +35,13 @@ pub(crate) trait Machine: Send + 'static {
 
     /// Takes the next record of the log, while loading. Compaction may have left only the newest of each key.
     fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed>;
+    /// The same for a record of a transaction, and for the marker that ends one, if the topic has transactions.
+    fn replay_pending(&mut self, _: ProducerId, _key: &[u8], _value: Option<&[u8]>) -> Result<(), Malformed> {
+        Err(Malformed)
+    }
+    fn replay_marker(&mut self, _: Marker) -> Result<(), Malformed> {
+        Err(Malformed)
+    }
     /// The whole log is replayed and committed. Timers start from now, so a failover uses up nobody's time (D6).
     fn resume(&mut self, step: &mut Step);
     /// Called after `resume`, and whenever a topic has been deleted.

@@ -5,7 +5,7 @@ use crate::{LeaderEpoch, Offset, Timestamp};
 
 #[derive(Clone, Debug)]
 pub struct Builder {
-    header: Header,
+    pub(super) header: Header,
     compression: Compression,
     /// Room for the header, then the uncompressed records.
     batch: Vec<u8>,
@@ -19,6 +19,11 @@ impl Builder {
     pub fn producer(mut self, producer: Producer) -> Self {
         self.header.producer = Some(producer);
         self
+    }
+
+    pub fn transactional(mut self, producer: Producer) -> Self {
+        self.header.set_transactional();
+        self.producer(producer)
     }
 
     pub fn push(&mut self, timestamp: Timestamp, key: Option<&[u8]>, value: Option<&[u8]>, headers: &[RecordHeader]) {

@@ -47,6 +47,13 @@ pub struct Producer {
     pub first_sequence: i32,
 }
 
+impl Producer {
+    /// As in the batches that a broker writes on a producer's behalf.
+    pub fn unsequenced(id: ProducerId, epoch: ProducerEpoch) -> Self {
+        Self { id, epoch, first_sequence: -1 }
+    }
+}
+
 impl Header {
     /// The header of a batch with no records yet.
     pub(super) const EMPTY: Self = Self {
@@ -136,6 +143,14 @@ impl Header {
         fields.put_i32((self.size - LENGTH_END) as i32);
         fields.put_i32(self.leader_epoch.0);
         prefix
+    }
+
+    pub(super) fn set_transactional(&mut self) {
+        self.flags |= TRANSACTIONAL;
+    }
+
+    pub(super) fn set_control(&mut self) {
+        self.flags |= CONTROL;
     }
 
     /// With no `append_time` the records keep their own timestamps, of which `largest` is the largest.

@@ -3,6 +3,7 @@
 mod builder;
 mod check;
 mod header;
+mod marker;
 mod records;
 #[cfg(test)]
 mod tests;
@@ -13,6 +14,7 @@ pub use crate::compression::{Codec, Compression};
 pub use builder::{Builder, filler};
 pub use check::{Allowance, Rejection, Rules, check, check_within};
 pub use header::{HEADER_LEN, Header, Producer, crc_matches, split};
+pub use marker::{Marker, Outcome};
 pub use records::{Headers, Record, RecordHeader, for_each_record, retain};
 
 /// One valid batch, ready to append. Its base offset and leader epoch, which the CRC leaves out, are yet to be set.

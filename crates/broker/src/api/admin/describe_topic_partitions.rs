@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use sortie_metadata::{Image, OFFSETS_TOPIC, Partition};
+use sortie_metadata::{Image, Partition, is_internal};
 use sortie_protocol::messages::describe_topic_partitions_response::{
     Cursor, DescribeTopicPartitionsResponsePartition, DescribeTopicPartitionsResponseTopic,
 };
@@ -66,7 +66,7 @@ fn topic_name(name: &str) -> TopicName {
 fn entry(name: &str) -> DescribeTopicPartitionsResponseTopic {
     DescribeTopicPartitionsResponseTopic::default()
         .with_name(Some(topic_name(name)))
-        .with_is_internal(name == OFFSETS_TOPIC)
+        .with_is_internal(is_internal(name))
 }
 
 fn partition(image: &Image, partition: &Partition) -> DescribeTopicPartitionsResponsePartition {

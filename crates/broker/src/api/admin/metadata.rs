@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use sortie_cluster::{NewTopic, check_topic_name};
-use sortie_metadata::{Image, OFFSETS_TOPIC, Partition, Topic};
+use sortie_metadata::{Image, Partition, Topic, is_internal};
 use sortie_protocol::messages::metadata_request::MetadataRequestTopic;
 use sortie_protocol::messages::metadata_response::{
     MetadataResponseBroker, MetadataResponsePartition, MetadataResponseTopic,
@@ -109,7 +109,7 @@ async fn by_name(cx: &Context, wanted: &[MetadataRequestTopic], may_create: bool
     let image = cx.broker.replicas.image();
     let topics = names.iter().map(|&name| match image.topic_named(name) {
         Some(topic) => describe(cx, &image, topic),
-        None => failed(Some(name.clone()), why_missing(name)).with_is_internal(name.as_str() == OFFSETS_TOPIC),
+        None => failed(Some(name.clone()), why_missing(name)).with_is_internal(is_internal(name)),
     });
     (image.clone(), topics.collect())
 }
@@ -127,7 +127,7 @@ pub(in crate::api) async fn catch_up(cx: &Context) -> bool {
 
 /// Waits for the new topics, since some clients do not ask twice. Returns the errors that asking again cannot cure.
 async fn auto_create<'a>(cx: &Context, names: Vec<&'a str>) -> BTreeMap<&'a str, ErrorCode> {
-    let new_topic = |&name: &&str| Ok(if name == OFFSETS_TOPIC { NewTopic::offsets() } else { NewTopic::named(name) });
+    let new_topic = |&name: &&str| Ok(if is_internal(name) { NewTopic::internal(name) } else { NewTopic::named(name) });
     let deadline = cx.broker.host.now() + CREATION_WAIT;
     let outcomes = create_topics::create(cx, names.iter().map(new_topic).collect(), false, deadline).await;
     let codes = names.into_iter().zip(outcomes).filter_map(|(name, outcome)| Some((name, outcome.err()?.code())));

@@ -42,7 +42,13 @@ pub(super) async fn handle(cx: &Context, request: FindCoordinatorRequest) -> Fin
 async fn create_offsets_topic(cx: &Context) {
     let is_missing = || cx.broker.replicas.image().topic_named(OFFSETS_TOPIC).is_none();
     if is_missing() {
-        create_topics::create(cx, vec![Ok(NewTopic::offsets())], false, cx.broker.host.now() + CREATION_WAIT).await;
+        create_topics::create(
+            cx,
+            vec![Ok(NewTopic::internal(OFFSETS_TOPIC))],
+            false,
+            cx.broker.host.now() + CREATION_WAIT,
+        )
+        .await;
     }
     if is_missing() {
         metadata::catch_up(cx).await;

@@ -59,10 +59,14 @@ async fn single(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchRespons
 async fn fetch(cx: &Context, group: OffsetFetchRequestGroup, stable: bool) -> OffsetFetchResponseGroup {
     let found = cx.broker.groups.offsets(&group.group_id, stable, |offsets| {
         let image = cx.broker.replicas.image();
+        let answer = |topic: &str, index, committed: Option<&Committed>| {
+            let is_unstable = stable && offsets.is_pending(topic, index);
+            if is_unstable { failed(index, ErrorCode::UnstableOffsetCommit) } else { partition(index, committed) }
+        };
         match &group.topics {
-            None => all(&image, offsets),
+            None => all(&image, offsets, answer),
             Some(wanted) => each(wanted, |named, index| match topic(cx, &image, named) {
-                Some(topic) => partition(index, offsets.get(&topic.name, topic.id, index)),
+                Some(topic) => answer(&topic.name, index, offsets.get(&topic.name, topic.id, index)),
                 None if cx.version >= 10 => failed(index, ErrorCode::UnknownTopicId),
                 None => partition(index, None),
             }),
@@ -76,10 +80,14 @@ async fn fetch(cx: &Context, group: OffsetFetchRequestGroup, stable: bool) -> Of
     }
 }
 
-fn all(image: &Image, offsets: &Offsets) -> Vec<OffsetFetchResponseTopics> {
+fn all(
+    image: &Image,
+    offsets: &Offsets,
+    answer: impl Fn(&str, i32, Option<&Committed>) -> OffsetFetchResponsePartitions,
+) -> Vec<OffsetFetchResponseTopics> {
     let topics = offsets.topics().filter_map(|(name, offsets)| {
         let id = image.topic_named(name)?.id;
-        let partitions = offsets.of(id).map(|(index, committed)| partition(index, Some(committed)));
+        let partitions = offsets.of(id).map(|(index, committed)| answer(name, index, Some(committed)));
         let topic = OffsetFetchResponseTopics::default().with_name(TopicName(name.to_owned().into()));
         Some(topic.with_topic_id(id.0).with_partitions(partitions.collect()))
     });

@@ -158,6 +158,15 @@ impl Classic {
         Ok(())
     }
 
+    /// The same in a transaction, which is no heartbeat. Older producers name no member, and must pass (T6).
+    pub(super) fn admit_transactional_commit(&self, who: Identity, generation: i32) -> Result<(), ErrorCode> {
+        let is_anonymous = who.member_id.is_empty() && who.instance_id.is_none();
+        if generation < 0 && (is_anonymous || self.phase == Phase::Empty) {
+            return Ok(());
+        }
+        self.check_current(who, generation)
+    }
+
     pub(super) fn leave(&mut self, who: &[Identity], now: Instant) -> Vec<Result<(), ErrorCode>> {
         let before = self.members.len();
         let outcomes = who.iter().map(|&who| self.dismiss(who)).collect();

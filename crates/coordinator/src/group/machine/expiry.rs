@@ -7,7 +7,7 @@ use sortie_protocol::Timestamp;
 use super::{Group, GroupMachine};
 use crate::group::State;
 use crate::group::record::Record;
-use crate::runtime::Step;
+use crate::runtime::{Step, age};
 
 impl GroupMachine {
     pub(super) fn sweep(&mut self, step: &mut Step) {
@@ -43,16 +43,14 @@ impl Group {
             _ => return Vec::new(),
         };
         let Some(subscribed) = self.classic.subscribed() else { return Vec::new() };
-        self.offsets.select(|topic, committed| {
+        let mut expired = self.offsets.select(|topic, committed| {
             let is_over = match committed.retention {
                 Some(own) => age(committed.at, now) >= own,
                 None => age(committed.at.max(emptied_at), now) >= retention,
             };
             is_over && !subscribed.to(topic)
-        })
+        });
+        expired.retain(|(topic, partition)| !self.offsets.is_pending(topic, *partition));
+        expired
     }
-}
-
-fn age(of: Timestamp, now: Timestamp) -> Duration {
-    Duration::from_millis(now.0.saturating_sub(of.0).max(0) as u64)
 }

@@ -1,34 +1,35 @@
 //! All the groups of one partition of the offsets topic.
 
 mod admin;
-mod clock;
 mod expiry;
-mod memory;
+mod transactions;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use sortie_config::Settings;
 use sortie_host::Instant;
 use sortie_metadata::OFFSETS_TOPIC;
-use sortie_protocol::{ErrorCode, Timestamp, TopicId};
+use sortie_protocol::batch::Marker;
+use sortie_protocol::{ErrorCode, ProducerId, Timestamp, TopicId};
 
 use super::classic::{Classic, Pending};
 use super::record::{MAX_STRING, OVERHEAD, Record};
 use super::{Admission, Assigned, Commit, Identity, Join, Offsets, SyncUp};
-use crate::runtime::{Machine, Malformed, Step, Timers};
-use clock::Clock;
-pub(super) use memory::Memory;
-use memory::Share;
+use crate::runtime::{Clock, Machine, Malformed, Memory, Share, Step, Timers};
 
 /// One commit is one batch, in which every record repeats the group's id. Kafka's limit is a quarter of this.
 const MAX_COMMIT_BYTES: usize = 4 << 20;
 /// About what a group takes in memory before it has members or offsets.
 const GROUP_BYTES: usize = 1 << 10;
+const MEMORY_WARNING: &str = "groups take two thirds of group.memory.bytes, and new ones are refused from three \
+                              quarters; delete unused groups, or raise it";
 
 pub(super) struct GroupMachine {
     settings: Arc<Settings>,
     groups: BTreeMap<String, Group>,
+    /// The groups in which each producer has offsets pending.
+    transactions: BTreeMap<ProducerId, BTreeSet<String>>,
     /// By group.
     timers: Timers,
     /// When to look for what has expired. `None` while there are no groups.
@@ -59,10 +60,11 @@ impl GroupMachine {
     pub(super) fn new(settings: Arc<Settings>, memory: &Memory) -> Self {
         Self {
             groups: BTreeMap::new(),
+            transactions: BTreeMap::new(),
             timers: Timers::default(),
             next_sweep: None,
             clock: Clock::new(settings.offsets_retention),
-            memory: memory.share(settings.group_memory_bytes),
+            memory: memory.share(settings.group_memory_bytes, MEMORY_WARNING),
             settings,
         }
     }
@@ -108,24 +110,40 @@ impl GroupMachine {
         commits: &[Commit],
         step: &mut Step,
     ) -> Result<(), ErrorCode> {
+        for record in self.admit_commit(group, who, generation, false, commits, step)? {
+            self.record(record, step);
+        }
+        Ok(())
+    }
+
+    /// The records of a commit, if it is allowed.
+    fn admit_commit<'a>(
+        &mut self,
+        group: &'a str,
+        who: Identity,
+        generation: i32,
+        in_transaction: bool,
+        commits: &'a [Commit],
+        step: &mut Step,
+    ) -> Result<Vec<Record<'a>>, ErrorCode> {
         storable(group)?;
         if generation >= 0 && !self.groups.contains_key(group) {
             return Err(ErrorCode::GroupIdNotFound);
         }
-        self.with_members(group, step, |group, now| group.admit_commit(who, generation, now))?;
+        self.with_members(group, step, |group, now| match in_transaction {
+            false => group.admit_commit(who, generation, now),
+            true => group.admit_transactional_commit(who, generation),
+        })?;
         // Of a partition that is named more than once, only the last mention would have any effect.
         let latest: BTreeMap<_, _> = commits.iter().map(|commit| ((commit.topic, commit.partition), commit)).collect();
         let sizes = latest.values().map(|commit| OVERHEAD + group.len() + commit.topic.len() + commit.metadata.len());
         if sizes.sum::<usize>() > MAX_COMMIT_BYTES
-            || self.offsets(group).growth(latest.values().copied(), group.len()) > self.room_for(group)
+            || self.offsets(group).growth(latest.values().copied(), group.len(), in_transaction) > self.room_for(group)
         {
             return Err(ErrorCode::InvalidCommitOffsetSize);
         }
         let at = self.clock.stamp(step);
-        for &commit in latest.into_values() {
-            self.record(Record::Offset { group, commit, at }, step);
-        }
-        Ok(())
+        Ok(latest.into_values().map(|&commit| Record::Offset { group, commit, at }).collect())
     }
 
     pub(super) fn offsets(&self, group: &str) -> &Offsets {
@@ -226,6 +244,17 @@ impl Machine for GroupMachine {
         let record = Record::parse(key, value)?;
         self.clock.replay(record.time());
         self.apply(record);
+        Ok(())
+    }
+
+    fn replay_pending(&mut self, producer: ProducerId, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
+        let record = Record::parse(key, value)?;
+        self.clock.replay(record.time());
+        self.hold(producer, record)
+    }
+
+    fn replay_marker(&mut self, marker: Marker) -> Result<(), Malformed> {
+        self.settle(marker);
         Ok(())
     }
 

@@ -61,6 +61,7 @@ impl Setup {
             peers: (1..=nodes).filter(|_| nodes > 1).map(|number| format!("n{number}:9093")).collect(),
             cluster_secret: Some(Secret::new("simulated")),
             offsets_topic_partitions: 3,
+            transactions_topic_partitions: 3,
             journal_bytes: 1 << 20,
             ..Settings::default()
         };

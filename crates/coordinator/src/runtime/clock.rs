@@ -1,4 +1,4 @@
-//! The time by which offsets expire. It has to be the wall clock's, to outlast a coordinator, and that may jump (D6).
+//! The time by which offsets and transactional ids expire. It has to be the wall clock's, to outlast a coordinator, and that may jump (D6).
 //!
 //! So the wall clock is compared with an old reading of it, carried forward by the monotonic clock. Records are stamped
 //! with the later of the two and judged by the earlier, so that a jump either way only keeps them longer. A reading is
@@ -9,9 +9,9 @@ use std::time::Duration;
 use sortie_host::Instant;
 use sortie_protocol::Timestamp;
 
-use crate::runtime::Step;
+use super::Step;
 
-pub(super) struct Clock {
+pub(crate) struct Clock {
     retention: Duration,
     /// The latest stamp that the load came across.
     loaded: Option<Timestamp>,
@@ -26,29 +26,29 @@ struct Reading {
 }
 
 impl Clock {
-    pub(super) fn new(retention: Duration) -> Self {
+    pub(crate) fn new(retention: Duration) -> Self {
         Self { retention, loaded: None, trusted: None, on_trial: None }
     }
 
-    pub(super) fn replay(&mut self, stamp: Option<Timestamp>) {
+    pub(crate) fn replay(&mut self, stamp: Option<Timestamp>) {
         self.loaded = self.loaded.max(stamp);
     }
 
     /// This node's clock may be ahead of the last coordinator's, or the whole cluster may have been down. Either way
     /// the time since the log's last record counts for no more than half of the retention.
-    pub(super) fn start(&mut self, step: &Step) {
+    pub(crate) fn start(&mut self, step: &Step) {
         let limit = self.loaded.map_or(step.wall, |loaded| after(loaded, self.retention / 2));
         self.trusted = Some(Reading { wall: step.wall.min(limit), at: step.now });
         self.on_trial = Some(Reading { wall: step.wall, at: step.now });
     }
 
     /// For a record that is written now.
-    pub(super) fn stamp(&self, step: &Step) -> Timestamp {
+    pub(crate) fn stamp(&self, step: &Step) -> Timestamp {
         step.wall.max(self.steady(step))
     }
 
     /// Returns the time to judge stamps by.
-    pub(super) fn advance(&mut self, step: &Step) -> Timestamp {
+    pub(crate) fn advance(&mut self, step: &Step) -> Timestamp {
         if self.on_trial.is_some_and(|reading| step.now - reading.at >= self.retention) {
             self.trusted = self.on_trial.replace(Reading { wall: step.wall, at: step.now });
         }
@@ -62,4 +62,8 @@ impl Clock {
 
 fn after(time: Timestamp, delay: Duration) -> Timestamp {
     Timestamp(time.0.saturating_add(delay.as_millis().try_into().unwrap_or(i64::MAX)))
+}
+
+pub(crate) fn age(of: Timestamp, now: Timestamp) -> Duration {
+    Duration::from_millis(now.0.saturating_sub(of.0).max(0) as u64)
 }

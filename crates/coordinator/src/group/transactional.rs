@@ -1,0 +1,1 @@
+//! Offsets that are committed in a transaction, and the markers that settle them.
