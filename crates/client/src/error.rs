@@ -36,7 +36,8 @@ impl Error {
     }
 
     pub fn is_retriable(&self) -> bool {
-        matches!(self, Self::Network { .. }) || self.code().is_some_and(|code| code.is_retriable())
+        let passes = |code: ErrorCode| code.is_retriable() || code == ErrorCode::ConcurrentTransactions;
+        matches!(self, Self::Network { .. }) || self.code().is_some_and(passes)
     }
 
     pub fn missing(what: &str) -> Self {

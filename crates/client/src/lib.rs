@@ -4,14 +4,22 @@
 
 mod client;
 mod connection;
+mod coordinator;
 mod error;
+mod fetch;
 mod partition;
 mod producer;
 mod reader;
+mod transactional;
+mod transactor;
 
 pub use client::{Client, address};
 pub use connection::{Connection, Pending};
+pub use coordinator::{Membership, Role};
 pub use error::Error;
-pub use partition::{Acks, Edge, Fetched, Partition, Record};
+pub use fetch::{Fetched, Isolation, Record};
+pub use partition::{Acks, Edge, Partition};
 pub use producer::{MOST_IN_FLIGHT, Producer};
 pub use reader::Reader;
+pub use transactional::{Destination, TransactionalProducer};
+pub use transactor::{Protocol, Transactor};

@@ -2,7 +2,8 @@
 
 use sortie_protocol::Offset;
 
-use crate::{Client, Connection, Error, Fetched, Partition};
+use crate::fetch::FETCH_BYTES;
+use crate::{Client, Connection, Error, Fetched, Isolation, Partition};
 
 /// How long a broker may hold a fetch when there is nothing new.
 const WAIT_MS: i32 = 500;
@@ -11,12 +12,19 @@ pub struct Reader {
     client: Client,
     partition: Partition,
     position: Offset,
+    isolation: Isolation,
     leader: Option<Connection>,
 }
 
 impl Reader {
     pub fn new(client: &Client, partition: &Partition, from: Offset) -> Self {
-        Self { client: client.clone(), partition: partition.clone(), position: from, leader: None }
+        let (client, partition) = (client.clone(), partition.clone());
+        Self { client, partition, position: from, isolation: Isolation::Uncommitted, leader: None }
+    }
+
+    /// A reader under `read_committed`.
+    pub fn committed(client: &Client, partition: &Partition, from: Offset) -> Self {
+        Self { isolation: Isolation::Committed, ..Self::new(client, partition, from) }
     }
 
     /// The offset that the next poll starts at.
@@ -39,7 +47,7 @@ impl Reader {
             Some(leader) => leader,
             None => self.client.connect_to_leader(&self.partition).await?,
         };
-        let fetched = leader.fetch(&self.partition, self.position, WAIT_MS).await?;
+        let fetched = leader.fetch_up_to(FETCH_BYTES, self.isolation, &self.partition, self.position, WAIT_MS).await?;
         (self.position, self.leader) = (fetched.next, Some(leader));
         Ok(fetched)
     }

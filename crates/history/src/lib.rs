@@ -9,6 +9,7 @@
 mod anomaly;
 mod copy;
 mod group;
+mod markers;
 mod partition;
 mod record;
 #[cfg(test)]
@@ -16,5 +17,6 @@ mod tests;
 
 pub use anomaly::{Anomaly, Gauge, recovered};
 pub use group::{Commit, Floor, GroupHistory};
+pub use markers::{Marker, Markers};
 pub use partition::History;
 pub use record::{Key, Record, Stored, Value};

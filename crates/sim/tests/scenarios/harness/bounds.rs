@@ -40,7 +40,9 @@ impl Log {
         let ask =
             || async { self.list_offset(&mut self.client.connect_to_leader(&self.partition).await?, EARLIEST).await };
         let (start, _) = self.client.retry(ask).await.unwrap();
-        self.history().start_offset(0, start.0);
+        if self.has_history() {
+            self.history().start_offset(0, start.0);
+        }
         start
     }
 

@@ -1,12 +1,12 @@
 //! A partition, with the history of all that clients have done to it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 use sortie_client::{Acks, Client, Error, Fetched, Partition, Reader, Record};
 use sortie_history::{Anomaly, History, Key, Value};
-use sortie_protocol::batch::{Builder, Codec};
+use sortie_protocol::batch::{Builder, Codec, Marker};
 use sortie_protocol::messages::create_topics_request::CreatableTopicConfig;
 use sortie_protocol::{ErrorCode, Offset, PartitionId, Timestamp};
 use sortie_sim::{Rng, World};
@@ -32,6 +32,7 @@ pub type Values = Vec<(i64, Vec<u8>)>;
 pub struct Replica {
     pub start: Offset,
     pub records: Vec<Record>,
+    pub markers: Vec<(Offset, Marker)>,
 }
 
 impl Replica {
@@ -45,11 +46,13 @@ impl Replica {
 pub struct Log {
     pub partition: Partition,
     pub client: Client,
-    world: World,
+    pub(super) world: World,
     retention_ms: Option<i64>,
     /// On a compacted log, where keys come from, and how many have been drawn.
     keys: Option<Arc<Mutex<(Rng, u32)>>>,
     history: Arc<Mutex<History>>,
+    /// It holds records that the history knows nothing of.
+    forgoes_history: Arc<AtomicBool>,
     writers: Arc<AtomicU64>,
     acknowledged: Arc<AtomicU64>,
 }
@@ -85,6 +88,7 @@ impl Log {
             retention_ms: limit("retention.ms"),
             keys: is_compacted.then(|| Arc::new(Mutex::new((rng, 0)))),
             history: Arc::new(Mutex::new(history)),
+            forgoes_history: Arc::default(),
             writers: Arc::default(),
             acknowledged: Arc::default(),
         }
@@ -96,6 +100,18 @@ impl Log {
             history.may_expire_before(self.world.latest_wall_ms() - ms);
         }
         history
+    }
+
+    pub fn forgo_history(&self) {
+        self.forgoes_history.store(true, Relaxed);
+    }
+
+    pub(super) fn has_history(&self) -> bool {
+        !self.forgoes_history.load(Relaxed)
+    }
+
+    pub(super) fn is_compacted(&self) -> bool {
+        self.keys.is_some()
     }
 
     /// How many records have been acknowledged under `acks=all`.
@@ -163,7 +179,7 @@ impl Log {
             let position = reader.position();
             let (from, fetched) = self.poll_from(&mut reader).await;
             if from != position {
-                *copy = Replica { start: from, records: Vec::new() };
+                *copy = Replica { start: from, ..Replica::default() };
             }
             copy.records.extend(fetched.records);
             // A new leader's high watermark may still be on its way up.
@@ -178,6 +194,11 @@ impl Log {
     }
 
     pub(super) async fn read_copy(&self) -> Replica {
+        if !self.has_history() {
+            self.stable().await;
+            let start = self.start().await;
+            return Replica { start, records: self.read_committed(start).await, markers: Vec::new() };
+        }
         let mut copy = Replica::default();
         _ = tokio::time::timeout(super::PATIENCE, self.read_into(&mut copy)).await;
         copy

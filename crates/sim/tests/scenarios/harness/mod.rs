@@ -4,6 +4,7 @@ mod bounds;
 mod load;
 mod log;
 mod node;
+mod transactions;
 mod writers;
 
 use std::cell::RefCell;
@@ -21,6 +22,7 @@ use sortie_sim::{Machine, Trace, Traffic, World};
 pub use self::load::{Load, Worker, assert_retriable, read, watch_the_ends, write_idempotently};
 pub use self::log::{Log, Replica, Shape, assert_no_anomaly};
 pub use self::node::Node;
+pub use self::transactions::texts;
 pub use self::writers::{Offer, Writer};
 
 /// Where the peer handshake names its service: after the greeting and a length.
@@ -222,20 +224,28 @@ impl Cluster {
     pub async fn verify(&self) {
         self.settle().await;
         let logs = self.logs();
-        for log in &logs {
+        for log in logs.iter().filter(|log| log.has_history()) {
             log.write(1).await;
         }
         self.settle().await;
-        let mut replicas = Vec::new();
+        let mut seen = Vec::new();
         for log in &logs {
-            log.check_copy("the leader's answers", &log.read_copy().await);
-            replicas.push(self.nodes[0].sees(log, |_| true).await.replicas);
+            let given = log.read_copy().await;
+            if log.has_history() {
+                log.check_copy("the leader's answers", &given);
+            }
+            seen.push((log, given, self.nodes[0].sees(log, |_| true).await.replicas));
         }
         self.nodes.iter().for_each(|node| node.kill());
         for node in &self.nodes {
             let mut stored = node.replicas().await;
-            for (log, _) in logs.iter().zip(&replicas).filter(|(_, replicas)| replicas.contains(&node.id())) {
-                log.check_copy(&format!("the disk of {node}"), &stored.remove(&log.id()).unwrap_or_default());
+            for (log, given, _) in seen.iter().filter(|(.., replicas)| replicas.contains(&node.id())) {
+                let (name, copy) = (format!("the disk of {node}"), stored.remove(&log.id()).unwrap_or_default());
+                if log.has_history() {
+                    log.check_copy(&name, &copy)
+                } else {
+                    log.compare_committed(&name, given, &copy)
+                }
             }
         }
     }

@@ -2,16 +2,16 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ops::{ControlFlow, Deref};
+use std::ops::Deref;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fmt, future};
 
 use parking_lot::Mutex;
-use sortie_client::{Client, Connection, Error, Record};
+use sortie_client::{Client, Connection, Error, Fetched};
 use sortie_config::Settings;
 use sortie_host::{FileRange, Host};
-use sortie_protocol::{BrokerId, LeaderEpoch, PartitionId, batch};
+use sortie_protocol::{BrokerId, LeaderEpoch, PartitionId};
 use sortie_sim::Machine;
 use sortie_storage::{Options, Read, Storage};
 
@@ -241,25 +241,16 @@ async fn read_logs(host: Host, options: Options) -> BTreeMap<PartitionId, Replic
     let storage = Storage::open(&host, options).await.unwrap();
     let mut copies = BTreeMap::new();
     for log in storage.logs() {
-        let mut from = log.lock().start();
+        let start = log.lock().start();
         let below = log.lock().end();
-        let mut copy = Replica { start: from, records: Vec::new() };
-        while from < below {
+        let mut read = Fetched { next: start, ..Fetched::default() };
+        while read.next < below {
+            let from = read.next;
             let bytes = log.read_bytes(Read { from, below, max_bytes: 1 << 20, oversized: true }).await.unwrap();
             assert!(!bytes.is_empty(), "{} has nothing at {from}, and ends at {below}", log.partition());
-            for (header, batch) in batch::split(&bytes).map(Result::unwrap) {
-                assert!(batch::crc_matches(batch), "{} is damaged at {}", log.partition(), header.base_offset);
-                let add = |record: batch::Record| {
-                    let batch::Record { offset, timestamp, key, value, .. } = record;
-                    let record = Record { offset, timestamp, key: key.map(Vec::from), value: value.map(Vec::from) };
-                    copy.records.extend((offset >= from).then_some(record));
-                    ControlFlow::Continue(())
-                };
-                batch::for_each_record(batch, add).unwrap();
-                from = header.end_offset();
-            }
+            read.add(&bytes).unwrap_or_else(|error| panic!("{} from {from}: {error}", log.partition()));
         }
-        copies.insert(log.partition(), copy);
+        copies.insert(log.partition(), Replica { start, records: read.records, markers: read.markers });
     }
     copies
 }
