@@ -8,7 +8,7 @@ use kafka_protocol::messages::fetch_response::NodeEndpoint;
 use kafka_protocol::protocol::Encodable;
 use uuid::Uuid;
 
-use crate::{BrokerId, ErrorCode, LeaderEpoch, Offset};
+use crate::{BrokerId, ErrorCode, LeaderEpoch, Offset, ProducerId};
 
 #[derive(Clone, Copy)]
 pub struct FetchEncoder {
@@ -60,8 +60,14 @@ impl FetchEncoder {
         self.length(out, partitions);
     }
 
-    /// Only a reader of committed transactions gets a list of aborted ones.
-    pub fn begin_partition(self, out: &mut Vec<u8>, head: &PartitionHead, read_committed: bool, records: usize) {
+    /// Only a reader of committed transactions gets a list of aborted ones, each with its first offset.
+    pub fn begin_partition(
+        self,
+        out: &mut Vec<u8>,
+        head: &PartitionHead,
+        aborted: Option<impl ExactSizeIterator<Item = (ProducerId, Offset)>>,
+        records: usize,
+    ) {
         out.put_i32(head.index);
         out.put_i16(head.error.map_or(0, |error| error.code()));
         out.put_i64(head.high_watermark.0);
@@ -69,10 +75,15 @@ impl FetchEncoder {
         if self.version >= 5 {
             out.put_i64(head.log_start.0);
         }
-        match (read_committed, self.is_flexible()) {
-            (true, _) => self.length(out, 0),
-            (false, true) => out.put_u8(0),
-            (false, false) => out.put_i32(-1),
+        match (&aborted, self.is_flexible()) {
+            (Some(aborted), _) => self.length(out, aborted.len()),
+            (None, true) => out.put_u8(0),
+            (None, false) => out.put_i32(-1),
+        }
+        for (producer, first) in aborted.into_iter().flatten() {
+            out.put_i64(producer.0);
+            out.put_i64(first.0);
+            self.tags(out, 0);
         }
         if self.version >= 11 {
             out.put_i32(-1); // No preferred replica.
@@ -138,7 +149,7 @@ fn varint(out: &mut Vec<u8>, mut value: usize) {
 #[cfg(test)]
 mod tests {
     use kafka_protocol::messages::fetch_response::{
-        EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, PartitionData,
+        AbortedTransaction, EpochEndOffset, FetchableTopicResponse, LeaderIdAndEpoch, PartitionData,
     };
     use kafka_protocol::messages::{FetchRequest, FetchResponse, TopicName};
 
@@ -164,12 +175,16 @@ mod tests {
             let endpoint = NodeEndpoint::default().with_node_id(5.into()).with_host("host".into()).with_port(9092);
             let endpoints = Vec::from_iter(moved.then_some(endpoint));
 
+            let aborted =
+                committed.then(|| (0..count as i64 * i64::from(long)).map(|n| (20 + n, 5 + n)).collect::<Vec<_>>());
+
             let (encoder, mut ours) = (FetchEncoder { version }, Vec::new());
             encoder.begin(&mut ours, 42, error, 12, count);
             for _ in 0..count {
                 encoder.begin_topic(&mut ours, &name, id, count);
                 for _ in 0..count {
-                    encoder.begin_partition(&mut ours, &head, committed, records.len());
+                    let listed = aborted.as_ref().map(|all| all.iter().map(|&(id, at)| (ProducerId(id), Offset(at))));
+                    encoder.begin_partition(&mut ours, &head, listed, records.len());
                     ours.extend(&records);
                     encoder.end_partition(&mut ours, &head);
                 }
@@ -180,7 +195,10 @@ mod tests {
             let code = error.map_or(0, |error| error.code());
             let mut partition = PartitionData::default().with_partition_index(3).with_error_code(code);
             (partition.high_watermark, partition.last_stable_offset, partition.log_start_offset) = (9, 8, 2);
-            (partition.aborted_transactions, partition.records) = (committed.then(Vec::new), Some(records.into()));
+            let entry =
+                |(id, at): (i64, _)| AbortedTransaction::default().with_producer_id(id.into()).with_first_offset(at);
+            partition.aborted_transactions = aborted.map(|all| all.into_iter().map(entry).collect());
+            partition.records = Some(records.into());
             if diverges && version >= 12 {
                 partition.diverging_epoch = EpochEndOffset::default().with_epoch(4).with_end_offset(6);
             }

@@ -28,7 +28,7 @@ use crate::directory::Directory;
 pub use crate::directory::LocalTopic;
 pub use crate::inbox::Inbox;
 pub use crate::logs::Logs;
-pub use crate::partition::{Acks, Appended, Bounds, Commit, Fetch, Fetched, Partition};
+pub use crate::partition::{Acks, Appended, Bounds, Commit, Fetch, Fetched, Isolation, Partition};
 pub use crate::session::list_messages;
 
 /// Cheap to clone. Its work stops when the last clone is dropped.

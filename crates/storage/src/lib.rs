@@ -4,6 +4,7 @@
 //! sync. Tails reach their segment files later, in large writes, and a checkpoint frees the journal. This crate knows
 //! nothing of clusters. `docs/disk-format.md` describes the files.
 
+mod aborts;
 mod checkpoint;
 mod cleaner;
 mod clock;
@@ -31,11 +32,12 @@ use parking_lot::Mutex;
 use sortie_host::{Host, Instant, Task};
 use sortie_protocol::{BrokerEpoch, PartitionId, Timestamp};
 
+pub use crate::aborts::Aborted;
 pub use crate::cleaner::{CleanerOptions, Compaction, Goal, Tuning};
 pub use crate::journal::Stored;
 pub use crate::log::{
     Beginning, Cut, Log, LogConfig, LogGuard, Mark, Observer, ProducerSummary, Producers, Read, Records, Retention,
-    SequenceError, Written,
+    SequenceError, Standing, Written,
 };
 pub use crate::manifest::LastStop;
 pub use crate::quarantine::Quarantine;
@@ -79,6 +81,8 @@ struct Shared {
     memory: memory::Memory,
     checkpoints: checkpoint::Checkpoints,
     damage_found: tokio::sync::Notify,
+    /// Held while a part of an index of aborted transactions is rebuilt, so that its readers share the work.
+    rebuilding: tokio::sync::Mutex<()>,
 }
 
 impl Shared {

@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use sortie_host::{BLOCK, Disk, Host, Queue};
 
+use crate::aborts::Part;
 use crate::checkpoint::Checkpoints;
 use crate::journal::{self, Body, EMPTY_SIZE, End, Entry, Journal, Outbox, Ring};
 use crate::layout::{JOURNAL, LOGS, MANIFEST, number_in};
@@ -62,6 +63,7 @@ pub(crate) fn read(host: Host, disk: &dyn Disk, options: Options, salt: u64) -> 
         checkpoints: Checkpoints::new(head.stop),
         clock: crate::clock::Clock::new(&host),
         damage_found: Default::default(),
+        rebuilding: Default::default(),
         host,
     });
 
@@ -140,7 +142,11 @@ fn replay(shared: &Arc<Shared>, head: &Head, logs: &mut BTreeMap<u64, Arc<Log>>,
                 );
                 shared.next_number.fetch_max(LARGEST.min(entry.log) + 1, Relaxed);
             }
-            Body::Change(Change::Roll { generation } | Change::Replace(Segment { generation, .. })) => {
+            Body::Change(
+                Change::Roll { generation }
+                | Change::Replace(Segment { generation, .. })
+                | Change::Indexed(Part { generation, .. }),
+            ) => {
                 shared.next_number.fetch_max(LARGEST.min(generation) + 1, Relaxed);
             }
             _ => {}

@@ -20,6 +20,7 @@ pub(crate) fn start(shared: Arc<Shared>) -> impl Future<Output = ()> {
         let contents = &log.lock().state.contents;
         known.insert(contents.number);
         known.extend(contents.segments.iter().map(|segment| segment.generation));
+        known.extend(contents.parts().iter().map(|part| part.generation));
     }
     let is_stale =
         move |name: &str| number_in(name).is_some_and(|number| number < first_new && !known.contains(&number));

@@ -174,7 +174,7 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "K1 only committed records are compacted",
         file: "storage/src/cleaner/plan.rs",
-        site: "«segment.end <= contents.high_watermark»",
+        site: "«segment.end <= contents.last_stable()»",
         breach: "true",
         scenarios: &["k1_an_uncommitted"],
     },

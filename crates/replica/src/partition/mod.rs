@@ -18,7 +18,7 @@ use sortie_storage::{Log, LogGuard, Observer, ProducerSummary, Stump};
 
 pub(crate) use self::clean::cleaned;
 pub(crate) use self::lead::{Feed, Subscription};
-pub use self::read::{Bounds, Fetch, Fetched};
+pub use self::read::{Bounds, Fetch, Fetched, Isolation};
 use self::write::Writers;
 pub use self::write::{Acks, Appended, Commit};
 use crate::Node;

@@ -14,15 +14,27 @@ use crate::inbox::Inbox;
 pub struct Bounds {
     pub leader_epoch: LeaderEpoch,
     pub start: Offset,
+    /// Every transaction that begins before this is decided (T9).
+    pub last_stable: Offset,
     pub high_watermark: Offset,
     pub end: Offset,
     /// Until this holds, an earlier leader may have shown a higher high watermark (R6).
     pub settled: bool,
 }
 
+/// What a reader sees of transactions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Isolation {
+    #[default]
+    ReadUncommitted,
+    /// Only decided ones, with a list of those that were aborted.
+    ReadCommitted,
+}
+
 #[derive(Clone, Copy)]
 pub struct Fetch<'a> {
     pub epoch: Option<LeaderEpoch>,
+    pub isolation: Isolation,
     pub from: Offset,
     pub max_bytes: usize,
     /// The first batch is returned even if it is larger than `max_bytes`.
@@ -38,6 +50,22 @@ pub struct Fetched {
     pub watching: bool,
 }
 
+impl Isolation {
+    pub fn from_wire(level: i8) -> Self {
+        if level == 1 { Self::ReadCommitted } else { Self::ReadUncommitted }
+    }
+}
+
+impl Bounds {
+    /// Where the log ends for such a reader.
+    pub fn visible_end(&self, isolation: Isolation) -> Offset {
+        match isolation {
+            Isolation::ReadUncommitted => self.high_watermark,
+            Isolation::ReadCommitted => self.last_stable,
+        }
+    }
+}
+
 impl Fetch<'_> {
     fn below(&self, below: Offset) -> Read {
         Read { from: self.from, below, max_bytes: self.max_bytes, oversized: self.oversized }
@@ -49,6 +77,7 @@ impl Leading {
         Bounds {
             leader_epoch: self.decisions.epoch(),
             start: log.start(),
+            last_stable: log.last_stable(),
             high_watermark: self.decisions.high_watermark(),
             end: log.end(),
             settled: self.decisions.is_settled(),
@@ -68,8 +97,11 @@ impl Partition {
         let leading = self.leading(state, fetch.epoch)?;
         let log = self.log.lock();
         let bounds = leading.bounds(&log);
-        let below = if fetch.from < bounds.start { fetch.from } else { bounds.high_watermark };
-        let records = log.read_tail(fetch.below(below));
+        let below = if fetch.from < bounds.start { fetch.from } else { bounds.visible_end(fetch.isolation) };
+        let records = match fetch.isolation {
+            Isolation::ReadUncommitted => log.read_tail(fetch.below(below)),
+            Isolation::ReadCommitted => log.read_tail_committed(fetch.below(below)),
+        };
         let found = records.as_ref().map_or(0, |records| records.size);
         let watch = fetch.watch.filter(|&(_, _, wanted)| found < wanted);
         if let Some((inbox, token, _)) = watch {
@@ -80,7 +112,11 @@ impl Partition {
 
     /// Goes on with a fetch that found these bounds, but not its records.
     pub async fn fetch_from_disk(&self, fetch: Fetch<'_>, bounds: Bounds) -> Result<Records, ApiError> {
-        let records = self.log.read(fetch.below(bounds.high_watermark)).await;
+        let read = fetch.below(bounds.visible_end(fetch.isolation));
+        let records = match fetch.isolation {
+            Isolation::ReadUncommitted => self.log.read(read).await,
+            Isolation::ReadCommitted => self.log.read_committed(read).await,
+        };
         self.still_valid(records, bounds.leader_epoch, fetch.from)
     }
 
@@ -95,13 +131,14 @@ impl Partition {
         self.log.lend(from, max_bytes).await
     }
 
-    /// The first committed record whose timestamp is at least `time`; with `None`, the one with the largest.
+    /// The first visible record whose timestamp is at least `time`; with `None`, the one with the largest.
     pub async fn find_time(
         &self,
         bounds: Bounds,
+        isolation: Isolation,
         time: Option<Timestamp>,
     ) -> Result<Option<(Offset, Timestamp)>, ApiError> {
-        let offsets: Range<Offset> = bounds.start..bounds.high_watermark;
+        let offsets: Range<Offset> = bounds.start..bounds.visible_end(isolation);
         let found = match time {
             Some(time) => self.log.find_time(time, offsets).await,
             None => self.log.find_max_timestamp(offsets).await,

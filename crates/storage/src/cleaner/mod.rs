@@ -1,10 +1,14 @@
 //! Compaction: removes the records that a later one with the same key supersedes.
 //!
-//! Each replica cleans its own log, in the segments that are finished and committed. A pass notes the newest offset of
+//! Each replica cleans its own log, in the segments that are finished and stable. A pass notes the newest offset of
 //! each key in the dirty part, and then writes each run of segments anew without what those supersede. Offsets, order
 //! and sequence numbers never change.
+//!
+//! A pass also carries out what transactions decided: aborted batches lose their records, and committed ones become
+//! plain. Nothing then depends on the markers, which go as tombstones do, however long the records stay.
 
 mod keys;
+mod outcomes;
 mod pass;
 mod plan;
 mod sieve;

@@ -10,8 +10,9 @@ use sortie_protocol::batch::{self, Header};
 
 use super::Tuning;
 use super::keys::Keys;
+use super::outcomes::Outcomes;
 use super::plan::{Plan, Run};
-use super::sieve::{Sieve, Sifted};
+use super::sieve::{Seen, Sieve, Sifted};
 use crate::log::{Change, Log, LogGuard};
 use crate::manifest::damaged;
 use crate::segment::Output;
@@ -25,7 +26,7 @@ pub(super) enum Stop {
 }
 
 /// Sees one batch, with the state that a scan carries from step to step.
-type Visit<S> = fn(&mut S, &dyn Disk, &Header, &[u8]) -> io::Result<ControlFlow<()>>;
+type Visit<S> = fn(&mut S, &dyn Disk, Seen) -> io::Result<ControlFlow<()>>;
 
 pub(super) struct Pass<'a> {
     log: &'a Arc<Log>,
@@ -43,11 +44,16 @@ impl<'a> Pass<'a> {
         let (mut sieve, mut offsets) = {
             let contents = &self.lock()?.state.contents;
             let mut pinned = Vec::from_iter(contents.epochs.starts().chain(contents.producers.remembered()));
+            let mut last_markers = Vec::from_iter(contents.producers.last_markers());
             pinned.sort_unstable();
+            last_markers.sort_unstable();
             let (start, purge_below) = (contents.start, self.plan.purge_below);
             let offsets =
                 if noted.is_empty() { contents.compacted.tombstones_from..purge_below } else { start..noted.end };
-            (Sieve { keys, start, noted_to: noted.end, purge_below, pinned, first_tombstone: None }, offsets)
+            (
+                Sieve { keys, start, noted_to: noted.end, purge_below, pinned, last_markers, first_tombstone: None },
+                offsets,
+            )
         };
         while !offsets.is_empty() {
             let Some(run) = self.lock()?.run_of_segments(offsets.clone(), &self.plan.settings) else { break };
@@ -71,8 +77,11 @@ impl<'a> Pass<'a> {
             (dirty.end - dirty.start) as u64,
             (self.options)().map_bytes,
         );
-        let note: Visit<(Keys, Range<Offset>)> = |(keys, noted), _, _, batch| {
+        let note: Visit<(Keys, Range<Offset>)> = |(keys, noted), _, Seen { header, batch, is_aborted }| {
             let mut flow = ControlFlow::Continue(());
+            if is_aborted || header.is_control() {
+                return Ok(flow);
+            }
             let each = |record: batch::Record| {
                 if record.offset >= noted.start && record.key.is_some_and(|key| !keys.note(key, record.offset)) {
                     (noted.end, flow) = (record.offset, ControlFlow::Break(()));
@@ -98,8 +107,8 @@ impl<'a> Pass<'a> {
     }
 
     async fn would_change(&self, sieve: Sieve, run: Run) -> Result<(Sieve, bool), Stop> {
-        let look: Visit<(Sieve, Offset, bool)> = |(sieve, end, changed), _, header, batch| {
-            let sifted = sieve.sift(header, batch, *end).map_err(|error| damaged(error.to_string()))?;
+        let look: Visit<(Sieve, Offset, bool)> = |(sieve, end, changed), _, seen| {
+            let sifted = sieve.sift(seen, *end).map_err(|error| damaged(error.to_string()))?;
             *changed = !matches!(sifted, Sifted::Whole);
             Ok(if *changed { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
         };
@@ -108,9 +117,9 @@ impl<'a> Pass<'a> {
     }
 
     async fn replace(&self, sieve: Sieve, run: Run) -> Result<(Sieve, bool), Stop> {
-        let copy: Visit<(Sieve, Offset, Output)> = |(sieve, end, output), disk, header, batch| {
-            match sieve.sift(header, batch, *end).map_err(|error| damaged(error.to_string()))? {
-                Sifted::Whole => output.push(disk, header, batch)?,
+        let copy: Visit<(Sieve, Offset, Output)> = |(sieve, end, output), disk, seen| {
+            match sieve.sift(seen, *end).map_err(|error| damaged(error.to_string()))? {
+                Sifted::Whole => output.push(disk, seen.header, seen.batch)?,
                 Sifted::Part(part) => output.push(disk, &part.header, &part.bytes)?,
                 Sifted::Nothing => {}
             }
@@ -136,7 +145,7 @@ impl<'a> Pass<'a> {
         mut state: S,
         visit: Visit<S>,
     ) -> Result<S, Stop> {
-        let host = &self.log.shared.host;
+        let (host, mut outcomes) = (&self.log.shared.host, Outcomes::default());
         while !offsets.is_empty() {
             let view = {
                 let log = self.lock()?;
@@ -146,12 +155,19 @@ impl<'a> Pass<'a> {
             };
             let (began, from, generation) = (host.now(), offsets.start, view.segment.generation);
             let step = host.blocking(Queue::Background, move |disk| {
-                let visit = |header: &Header, batch: &[u8]| visit(&mut state, disk, header, batch);
+                let mut unknown = None;
+                let visit = |header: &Header, batch: &[u8]| match outcomes.is_aborted(header) {
+                    Some(is_aborted) => visit(&mut state, disk, Seen { header, batch, is_aborted }),
+                    None => {
+                        unknown = Some(header.base_offset);
+                        Ok(ControlFlow::Break(()))
+                    }
+                };
                 let scanned = view.open(disk).map(|mut reader| reader.scan(from, STEP_BYTES, visit));
-                (state, scanned)
+                (state, outcomes, unknown, scanned)
             });
-            let scanned;
-            (state, scanned) = step.await;
+            let (unknown, scanned);
+            (state, outcomes, unknown, scanned) = step.await;
             let scanned = {
                 let mut log = self.lock()?;
                 let is_there = log.state.contents.segment(generation).is_some();
@@ -171,7 +187,10 @@ impl<'a> Pass<'a> {
                 (self.options)().bytes_per_second.filter(|_| self.lock().is_ok())
             })
             .await;
-            let Some(next) = scanned.next else { break };
+            if let Some(from) = unknown {
+                outcomes = Outcomes::from(self.log, from).await.map_err(Stop::Failed)?;
+            }
+            let Some(next) = unknown.or(scanned.next) else { break };
             offsets.start = next;
         }
         Ok(state)

@@ -30,9 +30,9 @@ pub struct Goal {
 /// How far a log has been compacted.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Compacted {
-    /// No record is left that one before this offset supersedes.
+    /// No record is left that one before this offset supersedes, and no transactional batch before it but markers.
     pub to: Offset,
-    /// There is no tombstone before this, which is at most `to`.
+    /// There is no tombstone before this, which is at most `to`, and no marker that is waiting to go.
     pub tombstones_from: Offset,
     /// When every replica was known to have compacted how far. Only then does a tombstone's time start: until then a
     /// reader may yet be given the value that it deletes (K2), and a replica may yet need it (K3).
@@ -57,10 +57,10 @@ impl Compacted {
 pub(super) struct Plan {
     pub settings: Compaction,
     /// The log's count of rollbacks, any further one of which cancels the pass.
-    pub rollbacks: u64,
+    pub rollbacks: u32,
     /// The records whose keys are noted. With none, the pass only removes tombstones.
     pub dirty: Range<Offset>,
-    /// The tombstones before this have had their time.
+    /// The tombstones and markers before this have had their time.
     pub purge_below: Offset,
     /// Logs with more go first.
     pub urgency: f64,
@@ -89,7 +89,7 @@ impl LogGuard<'_> {
         let contents = &state.contents;
         let is_cleanable = |segment: &&Segment| {
             let is_young = settings.min_lag_ms > 0 && age(segment.newest()) < settings.min_lag_ms;
-            !state.is_active(segment.generation) && segment.end <= contents.high_watermark && !is_young
+            !state.is_active(segment.generation) && segment.end <= contents.last_stable() && !is_young
         };
         let clean = contents.segments.partition_point(|segment| segment.end <= compacted_to);
         let dirty = || contents.segments.range(clean..).take_while(is_cleanable);

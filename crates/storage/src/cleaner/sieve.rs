@@ -15,8 +15,18 @@ pub(super) struct Sieve {
     /// The base offsets, in order, of the batches that stay even if they become empty. A replica that copies this log
     /// learns from their headers where each leader epoch starts and what each producer last wrote.
     pub pinned: Vec<Offset>,
-    /// Of those that were kept.
+    /// The offsets, in order, of the last marker of each producer, which tells a copy of this log who is fenced.
+    pub last_markers: Vec<Offset>,
+    /// Of those that were kept. A marker counts as one.
     pub first_tombstone: Option<Offset>,
+}
+
+/// A batch, as a pass sees it.
+#[derive(Clone, Copy)]
+pub(super) struct Seen<'a> {
+    pub header: &'a Header,
+    pub batch: &'a [u8],
+    pub is_aborted: bool,
 }
 
 pub(super) enum Sifted {
@@ -27,13 +37,30 @@ pub(super) enum Sifted {
 
 impl Sieve {
     /// The batch that ends at `end` always stays, so that segments adjoin and a reader always reaches the log's end.
-    pub fn sift(&mut self, header: &Header, batch: &[u8], end: Offset) -> Result<Sifted, BatchError> {
-        let part = batch::retain(batch, |record| self.keeps(record))?;
+    pub fn sift(&mut self, Seen { header, batch, is_aborted }: Seen, end: Offset) -> Result<Sifted, BatchError> {
+        let part = if header.base_offset >= self.noted_to {
+            None
+        } else if header.is_control() {
+            let filler = || batch::filler(header.end_offset() + -1, header.leader_epoch);
+            (!self.keeps_marker(header.base_offset)).then(filler)
+        } else {
+            let part = batch::retain(batch, |record| !is_aborted && self.keeps(record))?;
+            let plain = || part.as_ref().map_or_else(|| header.plain(batch), |part| part.header.plain(&part.bytes));
+            header.is_transactional().then(plain).or(part)
+        };
         let is_empty = part.as_ref().map_or(header, |part| &part.header).record_count == 0;
         if is_empty && header.end_offset() < end && self.pinned.binary_search(&header.base_offset).is_err() {
             return Ok(Sifted::Nothing);
         }
         Ok(part.map_or(Sifted::Whole, Sifted::Part))
+    }
+
+    fn keeps_marker(&mut self, offset: Offset) -> bool {
+        if offset >= self.purge_below.max(self.start) {
+            self.first_tombstone.get_or_insert(offset);
+            return true;
+        }
+        self.last_markers.binary_search(&offset).is_ok()
     }
 
     fn keeps(&mut self, record: &Record) -> bool {

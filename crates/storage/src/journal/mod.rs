@@ -16,7 +16,7 @@ pub use self::outbox::Stored;
 pub(crate) use self::outbox::{Body, Entry, Outbox};
 pub(crate) use self::ring::{End, Ring, intact_rounds};
 use crate::log::Log;
-use crate::{Shared, flush};
+use crate::{Shared, aborts, flush};
 
 /// After this long with nothing to do, the journal syncs and writes an empty round that vouches for the last ones.
 const IDLE: Duration = Duration::from_millis(500);
@@ -193,6 +193,7 @@ impl Writer<'_> {
         for log in logs.drain(..) {
             let mut guard = log.lock();
             guard.round_stored();
+            aborts::if_due(&mut guard);
             flush::if_due(guard);
             log.tell_observer();
         }

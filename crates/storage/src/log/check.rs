@@ -34,7 +34,10 @@ impl Change {
         match self {
             Self::Truncate(place) => is_possible(place.offset),
             Self::Trim(start) => is_possible(*start),
-            Self::Reset(beginning) => is_possible(beginning.start),
+            Self::Reset(beginning) => is_possible(beginning.start) && beginning.producers.are_possible(),
+            Self::End(ending) => is_possible(ending.offset),
+            Self::Reopen(traced) | Self::Retraced(traced) => traced.are_possible(),
+            Self::Indexed(part) => part.is_possible(),
             _ => true,
         }
     }

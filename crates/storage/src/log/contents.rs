@@ -9,6 +9,8 @@ use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
 use super::epochs::Epochs;
 use super::marks::{Mark, Marks};
 use super::producers::{Idle, Producers};
+use super::transactions::Ending;
+use crate::aborts::{Aborts, Part};
 use crate::cleaner::Compacted;
 use crate::layout::{LogName, SegmentName};
 use crate::segment::Place;
@@ -119,6 +121,14 @@ pub(crate) enum Change {
         tombstones_from: Offset,
     },
     CompactedEverywhere(Mark),
+    /// Follows the batch of each marker.
+    End(Ending),
+    /// Follows a truncation of settled markers, with the producers whose transactions are open again.
+    Reopen(Box<Producers>),
+    /// All that the batches say of transactions, after a salvage has lost some of them.
+    Retraced(Box<Producers>),
+    /// Names a part of the index of aborted transactions, whose file is synced.
+    Indexed(Part),
 }
 
 /// All that an empty log knows.
@@ -177,6 +187,30 @@ impl Contents {
         self.segments.iter().rfind(|segment| segment.generation == generation)
     }
 
+    /// Every transaction that begins before this has its marker below the high watermark (T9).
+    pub fn last_stable(&self) -> Offset {
+        let undecided = self.producers.transactions().and_then(|transactions| transactions.first_undecided());
+        undecided.map_or(self.high_watermark, |first| first.max(self.start).min(self.high_watermark))
+    }
+
+    pub fn raise_high_watermark(&mut self, offset: Offset) {
+        self.high_watermark = self.high_watermark.max(offset);
+        self.producers.settle(self.high_watermark);
+    }
+
+    pub fn aborts(&self) -> Option<&Aborts> {
+        Some(&self.producers.transactions()?.aborts)
+    }
+
+    pub fn parts(&self) -> &[Part] {
+        self.aborts().map_or(&[], |aborts| &aborts.parts)
+    }
+
+    /// No replica has an aborted record before this, so no repair can bring one back.
+    pub fn aborts_needed_from(&self) -> Offset {
+        self.start.max(self.compacted.everywhere.last_offset())
+    }
+
     /// Adds a batch to the last segment, and returns its place there.
     pub fn append(&mut self, header: &Header) -> Place {
         let now = self.marks.latest();
@@ -187,6 +221,8 @@ impl Contents {
         segment.appended_at = now;
         self.epochs.note(header.leader_epoch, header.base_offset);
         self.producers.note(header, now);
+        // From before any gap, which a read that ends at the last stable offset would otherwise cross.
+        self.producers.note_transaction(header, place.offset);
         place
     }
 
@@ -212,11 +248,19 @@ impl Contents {
                 (self.compacted.to, self.compacted.tombstones_from) = (to, tombstones_from);
                 self.compacted.trim(self.start);
             }
-            Change::CompactedEverywhere(mark) => self.compacted.everywhere.add(mark),
+            Change::CompactedEverywhere(mark) => {
+                self.compacted.everywhere.add(mark);
+                self.producers.trim_aborts(self.aborts_needed_from());
+            }
+            Change::End(ending) => self.producers.end_transaction(ending, self.marks.latest()),
+            Change::Reopen(ref traced) => self.producers.reopen(traced),
+            Change::Retraced(ref traced) => self.producers.adopt(traced),
+            Change::Indexed(part) => self.producers.index(part),
             Change::Truncate(place) => return self.truncate(place),
             Change::Trim(start) => {
                 self.start = start;
-                self.high_watermark = self.high_watermark.max(start);
+                self.raise_high_watermark(start);
+                self.producers.trim_aborts(start);
                 self.compacted.trim(start);
                 self.epochs.trim(start);
                 self.marks.trim(start);

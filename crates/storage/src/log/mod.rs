@@ -6,22 +6,25 @@ mod epochs;
 mod marks;
 mod producers;
 mod read;
+mod retrace;
 mod state;
+mod transactions;
 
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, MutexGuard};
 use sortie_protocol::batch::Header;
-use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerId, Timestamp};
+use sortie_protocol::{LeaderEpoch, Offset, PartitionId, ProducerEpoch, ProducerId, Timestamp};
 
 pub(crate) use self::check::{LARGEST, is_possible};
 pub use self::contents::{Beginning, Retention};
 pub(crate) use self::contents::{Change, Contents, Segment};
 pub use self::marks::Mark;
 pub(crate) use self::marks::Marks;
-pub use self::producers::{ProducerSummary, Producers, SequenceError, Written};
+pub use self::producers::{ProducerSummary, Producers, SequenceError, Standing, Written};
 pub use self::read::{Cut, Read, Records};
 pub(crate) use self::state::State;
+use self::transactions::Ending;
 use crate::checkpoint::Garbage;
 use crate::{Compaction, Goal, Shared, Stored};
 
@@ -145,7 +148,12 @@ impl LogGuard<'_> {
 
     pub fn raise_high_watermark(&mut self, offset: Offset) {
         let contents = &mut self.state.contents;
-        contents.high_watermark = offset.clamp(contents.high_watermark, contents.end);
+        contents.raise_high_watermark(offset.min(contents.end));
+    }
+
+    /// The high watermark, or the beginning of the oldest transaction with no marker below that, but at least the start.
+    pub fn last_stable(&self) -> Offset {
+        self.state.contents.last_stable()
     }
 
     /// The leader epoch of the last batch.
@@ -170,6 +178,15 @@ impl LogGuard<'_> {
         &self.state.contents.producers
     }
 
+    pub fn standing(&self, producer: ProducerId) -> Option<Standing> {
+        self.producers().standing(producer)
+    }
+
+    /// Those with no marker yet, each with its producer's newest epoch and where it began.
+    pub fn open_transactions(&self) -> impl Iterator<Item = (ProducerId, ProducerEpoch, Offset)> {
+        self.producers().open_transactions()
+    }
+
     /// What a replica that begins at `start` must know of the records before it.
     pub fn beginning_at(&self, start: Offset) -> Beginning {
         let Contents { producers, marks, epochs, .. } = &self.state.contents;
@@ -190,7 +207,7 @@ impl LogGuard<'_> {
         if self.state.contents.marks.due(now) {
             self.mark(now);
         }
-        self.append(&header, batch);
+        self.add(&header, batch, false);
         Written::of(&header)
     }
 
@@ -201,6 +218,10 @@ impl LogGuard<'_> {
 
     /// Appends a whole batch, with the offset and epoch of `header`. It may leave a gap, but must not go back.
     pub fn append(&mut self, header: &Header, batch: &[u8]) {
+        self.add(header, batch, self.may_be_compacted());
+    }
+
+    fn add(&mut self, header: &Header, batch: &[u8], may_be_thinned: bool) {
         assert!(header.base_offset >= self.end() && header.size == batch.len(), "the batch does not follow the log");
         let State { contents, config, .. } = &*self.state;
         let fits = contents.segments.back().is_some_and(|last| {
@@ -221,13 +242,24 @@ impl LogGuard<'_> {
         tail.list(place);
         outbox.push_batch(contents, tail.generation, place.position..tail.size, header.last_offset_delta);
         self.enqueue();
+        // One round stores both, as they are made under one lock.
+        if let Some(ending) = Ending::of(header, batch, may_be_thinned) {
+            self.record(Change::End(ending));
+        }
     }
 
     /// Drops the batches from the cut on, unless its segment was compacted or deleted meanwhile. The log must not have
     /// been appended to or truncated since it was found.
-    pub fn truncate(&mut self, Cut { place, generation }: Cut) {
+    ///
+    /// If that takes markers from below the high watermark, and the log cannot tell which transactions are then open,
+    /// it drops everything.
+    pub fn truncate(&mut self, Cut { place, generation, open }: Cut) {
         if place.offset < self.end() && generation.is_none_or(|within| self.state.contents.segment(within).is_some()) {
+            let reopens = self.producers().reopens_from(place.offset).is_some();
             self.record(Change::Truncate(place));
+            if reopens {
+                self.reopen(open);
+            }
         }
     }
 

@@ -1,5 +1,7 @@
 //! What a log remembers of each idempotent producer, so that a retry is never appended twice.
 
+mod transactional;
+
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
@@ -7,18 +9,24 @@ use smallvec::SmallVec;
 use sortie_protocol::batch::{Header, Producer};
 use sortie_protocol::{Offset, ProducerEpoch, ProducerId, Timestamp};
 
+pub use self::transactional::Standing;
+use super::transactions::Transactions;
+
 /// The most batches that a producer may have in flight to one partition.
 const WINDOW: usize = 5;
+/// The next sequence number of a producer that is known only from batches which have none, such as markers.
+const UNKNOWN: i32 = -1;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Producers {
     by_id: BTreeMap<ProducerId, State>,
     /// The highest id that has expired here. A higher one that is unknown has never written to this log.
     forgotten: Option<ProducerId>,
+    transactions: Option<Box<Transactions>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-struct State {
+pub(super) struct State {
     epoch: ProducerEpoch,
     next_sequence: i32,
     /// Broker time.
@@ -33,9 +41,20 @@ pub(crate) struct Idle {
     pub from: Offset,
 }
 
+impl State {
+    pub fn is_possible(&self) -> bool {
+        self.recent.iter().all(|batch| super::is_possible(batch.base))
+    }
+}
+
 impl Idle {
-    fn holds_for(self, state: &State) -> bool {
-        state.last_seen < self.since && state.recent.last().is_none_or(|batch| batch.base < self.from)
+    fn holds_for(self, id: ProducerId, state: &State, transactions: Option<&Transactions>) -> bool {
+        let is_busy = |it: &Transactions| {
+            it.open.contains_key(&id) || it.last_markers.get(&id).is_some_and(|marker| marker.offset >= self.from)
+        };
+        state.last_seen < self.since
+            && state.recent.last().is_none_or(|batch| batch.base < self.from)
+            && !transactions.is_some_and(is_busy)
     }
 }
 
@@ -44,8 +63,13 @@ impl Idle {
 pub struct ProducerSummary {
     pub id: ProducerId,
     pub epoch: ProducerEpoch,
+    /// -1 if it has written none in this epoch.
     pub last_sequence: i32,
     pub last_timestamp: Timestamp,
+    /// Of its last marker.
+    pub coordinator_epoch: Option<i32>,
+    /// Where its open transaction began.
+    pub open_from: Option<Offset>,
 }
 
 /// Where a batch went.
@@ -82,14 +106,15 @@ pub enum SequenceError {
 
 impl Producers {
     pub(super) fn are_possible(&self) -> bool {
-        self.by_id.values().flat_map(|state| &state.recent).all(|batch| super::check::is_possible(batch.base))
+        self.by_id.values().all(State::is_possible) && self.transactions().is_none_or(Transactions::are_possible)
     }
 
     /// The earlier copy if this batch is a retry. Ids below `inherited` may have written to an earlier topic of the
     /// same name, and so may start anywhere.
     pub(crate) fn check(&self, header: &Header, inherited: ProducerId) -> Result<Option<Written>, SequenceError> {
         let Some(Producer { id, epoch, first_sequence }) = header.producer else { return Ok(None) };
-        let expected = match self.by_id.get(&id) {
+        let known = self.by_id.get(&id).filter(|state| state.next_sequence != UNKNOWN || state.epoch != epoch);
+        let expected = match known {
             None if id < inherited || Some(id) <= self.forgotten => first_sequence,
             // Were a later batch let in while the first is being retried, the first could never be written (P2).
             None => 0,
@@ -116,6 +141,13 @@ impl Producers {
     /// Never refuses: a follower takes whatever its leader wrote.
     pub(crate) fn note(&mut self, header: &Header, now: Timestamp) {
         let Some((producer, next_sequence)) = header.producer.zip(header.next_sequence()) else { return };
+        if producer.first_sequence < 0 {
+            // A marker's epoch is noted along with its outcome.
+            if !header.is_control() {
+                self.note_epoch(producer.id, producer.epoch, now);
+            }
+            return;
+        }
         let state = self.by_id.entry(producer.id).or_default();
         if state.epoch != producer.epoch {
             state.recent.clear();
@@ -128,9 +160,18 @@ impl Producers {
         state.next_sequence = next_sequence;
     }
 
+    fn note_epoch(&mut self, id: ProducerId, epoch: ProducerEpoch, now: Timestamp) {
+        let state = self.by_id.entry(id).or_insert(State { epoch, next_sequence: UNKNOWN, ..State::default() });
+        if epoch > state.epoch {
+            *state = State { epoch, ..State::default() };
+        }
+        state.last_seen = now;
+    }
+
     /// Expects again the first batch that was cut off. This needs no reading of the log: the window holds every batch
     /// that a producer can still retry, so those that have left it are either kept or were given up.
     pub(crate) fn truncate(&mut self, end: Offset) {
+        self.truncate_transactions(end);
         for state in self.by_id.values_mut() {
             let kept = state.recent.partition_point(|batch| batch.base < end);
             if let Some(first_cut) = state.recent.get(kept) {
@@ -142,9 +183,12 @@ impl Producers {
 
     pub fn summaries(&self) -> impl Iterator<Item = ProducerSummary> {
         self.by_id.iter().filter_map(|(&id, state)| {
-            let last_timestamp = state.recent.last()?.max_timestamp;
-            let last_sequence = state.next_sequence.wrapping_sub(1) & i32::MAX;
-            Some(ProducerSummary { id, epoch: state.epoch, last_sequence, last_timestamp })
+            let (batch, marker, open_from) = (state.recent.last(), self.last_marker(id), self.open_from(id));
+            let writes = [batch.map(|it| (it.base, it.max_timestamp)), marker.map(|it| (it.offset, it.timestamp))];
+            let (_, last_timestamp) = writes.into_iter().flatten().max().or(open_from.zip(Some(state.last_seen)))?;
+            let last_sequence = batch.map_or(-1, |_| state.next_sequence.wrapping_sub(1) & i32::MAX);
+            let (epoch, coordinator_epoch) = (state.epoch, marker.map(|marker| marker.coordinator_epoch));
+            Some(ProducerSummary { id, epoch, last_sequence, last_timestamp, coordinator_epoch, open_from })
         })
     }
 
@@ -162,12 +206,18 @@ impl Producers {
     }
 
     pub(crate) fn any_idle(&self, idle: Idle) -> bool {
-        self.by_id.values().any(|state| idle.holds_for(state))
+        self.by_id.iter().any(|(&id, state)| idle.holds_for(id, state, self.transactions()))
     }
 
     pub(crate) fn expire(&mut self, idle: Idle) {
-        let expired = self.by_id.extract_if(.., |_, state| idle.holds_for(state)).map(|(id, _)| id).last();
-        self.forgotten = self.forgotten.max(expired);
+        self.by_id.retain(|&id, state| {
+            let is_idle = idle.holds_for(id, state, self.transactions.as_deref());
+            if is_idle {
+                self.forgotten = self.forgotten.max(Some(id));
+                self.transactions.iter_mut().for_each(|transactions| transactions.forget(id));
+            }
+            !is_idle
+        });
     }
 }
 

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use sortie_host::{Disk, Output, Queue};
 use sortie_protocol::{Offset, Timestamp};
 
-use super::{Log, LogGuard, Segment};
+use super::{Log, LogGuard, Producers, Segment};
+use crate::Aborted;
 use crate::segment::{Place, Slices, View};
 
 /// Which batches to read: those from the one that holds `from`, in one segment.
@@ -28,11 +29,22 @@ pub struct Records {
     pub size: usize,
     /// Where to read next.
     pub next: Offset,
+    /// Those that overlap the batches, by where they began, if the read was of committed records.
+    pub aborted: Box<[Aborted]>,
 }
 
 impl Records {
-    fn none(next: Offset) -> Self {
+    pub(crate) fn none(next: Offset) -> Self {
         Self { next, ..Self::default() }
+    }
+
+    pub(crate) fn with(self, mut aborted: Vec<Aborted>) -> Self {
+        aborted.sort_by_key(|entry| entry.first);
+        Self { aborted: aborted.into(), ..self }
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        Vec::from_iter(self.bytes.iter().map(|slice| &slice[..])).concat()
     }
 
     pub fn write_to(&self, output: &mut Output) {
@@ -41,11 +53,13 @@ impl Records {
 }
 
 /// A boundary between batches, at which a log can be truncated.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct Cut {
     pub(super) place: Place,
     /// Of the segment that it lies inside.
     pub(super) generation: Option<u64>,
+    /// The producers with a transaction open here, if it takes the log to tell.
+    pub(super) open: Option<Box<Producers>>,
 }
 
 impl Cut {
@@ -61,7 +75,7 @@ impl LogGuard<'_> {
         let tail = self.state.tail(segment.generation)?;
         let from = read.from.max(segment.base);
         let (range, next) = tail.find(from, read.below, segment.end, read.max_bytes, read.oversized)?;
-        Some(Records { size: (range.end - range.start) as usize, bytes: tail.slices(range), next })
+        Some(Records { size: (range.end - range.start) as usize, bytes: tail.slices(range), ..Records::none(next) })
     }
 
     fn segment_to(&self, read: Read) -> Option<&Segment> {
@@ -94,7 +108,7 @@ impl Log {
             Some(records) => records,
             None => self.read(read).await?,
         };
-        Ok(Vec::from_iter(records.bytes.iter().map(|slice| &slice[..])).concat())
+        Ok(records.to_vec())
     }
 
     /// The last boundary between batches that is at or before `offset`. Damage does not stop a truncation.
@@ -103,13 +117,14 @@ impl Log {
         let seek = move |view: &View, disk: &dyn Disk| {
             let mut reader = view.open(disk)?;
             let place = reader.seek(offset)?;
-            Ok(Cut { place: reader.confirm(place)?, generation: Some(view.segment.generation) })
+            Ok((reader.confirm(place)?, Some(view.segment.generation)))
         };
         let cut = self.on_disk(Queue::Read, choose, seek).await.unwrap_or_else(|_| {
             let damaged = choose(&self.lock())?;
-            Some(Cut { place: Place { offset, ..damaged.end_place() }, generation: Some(damaged.generation) })
+            Some((Place { offset, ..damaged.end_place() }, Some(damaged.generation)))
         });
-        cut.unwrap_or(Cut { place: Place::first(offset), generation: None })
+        let (place, generation) = cut.unwrap_or((Place::first(offset), None));
+        Cut { place, generation, open: self.open_at(place.offset).await }
     }
 
     /// The offset and timestamp of the first record within `offsets` whose timestamp is at least `time`.

@@ -21,13 +21,15 @@ pub(crate) struct State {
     pub config: LogConfig,
     /// A task is on its way to write the tails to their files.
     pub flushing: bool,
+    /// The same for entries of the index of aborted transactions.
+    pub indexing: bool,
     /// The block that was parked last, while the log is in the queue of those.
     pub parked: Option<Chunk>,
     /// The furthest that any reader has read from its files.
     pub read_from_disk_to: Offset,
     pub goal: Goal,
     /// How often committed records were dropped or brought back, which makes the keys that the cleaner has noted wrong.
-    pub rollbacks: u64,
+    pub rollbacks: u32,
     pub damage: Vec<Damage>,
     removed: bool,
 }
@@ -36,7 +38,21 @@ impl State {
     pub fn new(contents: Contents) -> Self {
         let outbox = Outbox::new(&contents);
         let (tails, config, flushing, parked, read_from_disk_to, goal, rollbacks, damage, removed) = Default::default();
-        Self { contents, tails, outbox, config, flushing, parked, read_from_disk_to, goal, rollbacks, damage, removed }
+        let indexing = false;
+        Self {
+            contents,
+            tails,
+            outbox,
+            config,
+            flushing,
+            indexing,
+            parked,
+            read_from_disk_to,
+            goal,
+            rollbacks,
+            damage,
+            removed,
+        }
     }
 
     pub fn tail(&self, generation: u64) -> Option<&Tail> {
@@ -91,7 +107,7 @@ impl LogGuard<'_> {
             // The journal needs every earlier batch, including any that this is about to drop.
             self.encode_pending();
         }
-        if matches!(change, Change::Reset(_))
+        if matches!(change, Change::Reset(_) | Change::Reopen(_) | Change::Retraced(_))
             || matches!(change, Change::Truncate(cut) if cut.offset < self.high_watermark())
         {
             (self.state.rollbacks, self.state.goal) = (self.state.rollbacks + 1, Goal::default());
@@ -110,7 +126,8 @@ impl LogGuard<'_> {
 
     pub(crate) fn apply(&mut self, change: &Change) {
         let (log, state) = (self.log, &mut *self.state);
-        let mut freed = 0;
+        let keeps_parts = matches!(change, Change::Mark(_) | Change::End(_));
+        let (mut freed, parts) = (0, if keeps_parts { Vec::new() } else { state.contents.parts().to_vec() });
         for segment in state.contents.apply(change) {
             freed += state.tail_mut(segment.generation).map_or(0, Tail::free);
             state.tails.retain(|tail| tail.generation != segment.generation);
@@ -118,6 +135,13 @@ impl LogGuard<'_> {
             let name = state.contents.name_of(&segment);
             for path in [name.data(), name.index()] {
                 log.shared.checkpoints.discard(log, Garbage::Path(path));
+            }
+        }
+        let (name, kept) = (state.contents.name(), state.contents.parts());
+        for part in parts {
+            let same_base = kept.binary_search_by_key(&part.base, |kept| kept.base);
+            if !same_base.is_ok_and(|at| kept[at].generation == part.generation) {
+                log.shared.checkpoints.discard(log, Garbage::Path(name.aborts(&part)));
             }
         }
         if let (Change::Truncate(_), Some(&last)) = (change, state.contents.segments.back()) {

@@ -7,9 +7,9 @@ use std::time::Duration;
 use sortie_host::{Disk, Queue};
 use sortie_protocol::Offset;
 
-use crate::Shared;
 use crate::log::{Log, LogGuard, Segment};
 use crate::segment::View;
+use crate::{Shared, aborts};
 
 /// The first round leaves a starting node alone for this long.
 const FIRST_AFTER: Duration = Duration::from_secs(10);
@@ -30,10 +30,11 @@ pub(crate) async fn run(shared: Arc<Shared>, options: ScrubOptions) {
     loop {
         let next_round = host.sleep(options.interval);
         let logs = Vec::from_iter(shared.logs.lock().values().cloned());
-        let mut segments = Vec::new();
+        let (mut segments, mut parts) = (Vec::new(), Vec::new());
         for log in &logs {
             let state = &log.lock().state;
             segments.extend(state.contents.segments.iter().filter(|it| it.size > 0).map(|it| (log.clone(), *it)));
+            parts.extend(state.contents.parts().iter().map(|it| (log.clone(), *it)));
         }
         drop(logs);
         // A node that never runs for a whole round still comes to read everything.
@@ -42,6 +43,11 @@ pub(crate) async fn run(shared: Arc<Shared>, options: ScrubOptions) {
         // The last batch of each comes first, which soon shows any file that is missing or cut short.
         for (log, segment) in &segments {
             scrub(log, segment, segment.end + -1, options).await;
+        }
+        for (log, part) in parts {
+            let (began, bytes) = (host.now(), u64::from(part.count) * aborts::SLOT as u64);
+            log.scrub_part(part).await;
+            crate::pace(host, began, bytes.max(LEAST_BYTES), || Some(options.bytes_per_second)).await;
         }
         for (log, segment) in segments {
             scrub(&log, &segment, segment.base, options).await;

@@ -49,7 +49,7 @@ impl Reader<'_> {
             bytes.drain(..).for_each(|slice| _ = copy.append(&slice));
             bytes.push((*copy).clone());
         }
-        Ok(Records { bytes, size, next: end.offset.max(from) })
+        Ok(Records { bytes, size, ..Records::none(end.offset.max(from)) })
     }
 
     /// Lets the disk serve a large read with one request. Returns the position at which the read should stop.

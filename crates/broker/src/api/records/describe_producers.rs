@@ -1,9 +1,9 @@
-//! DescribeProducers: the idempotent producers that a replica remembers. Followers answer too.
+//! DescribeProducers: the producers that a replica remembers, and their open transactions. Followers answer too.
 
 use sortie_cluster::check_topic_name;
 use sortie_protocol::messages::describe_producers_response::{PartitionResponse, ProducerState, TopicResponse};
 use sortie_protocol::messages::{DescribeProducersRequest, DescribeProducersResponse};
-use sortie_protocol::{ApiError, ErrorCode};
+use sortie_protocol::{ApiError, ErrorCode, Offset};
 
 use super::Context;
 
@@ -37,7 +37,8 @@ fn producers(cx: &Context, topic: &str, index: i32) -> Result<Vec<ProducerState>
             .with_producer_epoch(producer.epoch.0.into())
             .with_last_sequence(producer.last_sequence)
             .with_last_timestamp(producer.last_timestamp.0)
-            .with_coordinator_epoch(-1)
+            .with_coordinator_epoch(producer.coordinator_epoch.unwrap_or(-1))
+            .with_current_txn_start_offset(Offset::to_wire(producer.open_from))
     });
     Ok(producers.collect())
 }

@@ -7,6 +7,7 @@ use sortie_protocol::messages::list_offsets_request::ListOffsetsPartition;
 use sortie_protocol::messages::list_offsets_response::{ListOffsetsPartitionResponse, ListOffsetsTopicResponse};
 use sortie_protocol::messages::{ListOffsetsRequest, ListOffsetsResponse};
 use sortie_protocol::{ErrorCode, LeaderEpoch, Offset, Timestamp};
+use sortie_replica::Isolation;
 
 use super::Context;
 
@@ -24,8 +25,11 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
         || request.topics.iter().flat_map(|topic| topic.partitions.iter().map(|partition| (&topic.name, partition)));
     let mut times_listed = BTreeMap::<_, usize>::new();
     wanted().for_each(|(topic, partition)| *times_listed.entry((topic, partition.partition_index)).or_default() += 1);
+    let isolation = Isolation::from_wire(request.isolation_level);
     let answers: Vec<_> = wanted()
-        .map(|(topic, partition)| answer(cx, topic, partition, times_listed[&(topic, partition.partition_index)]))
+        .map(|(topic, partition)| {
+            answer(cx, isolation, topic, partition, times_listed[&(topic, partition.partition_index)])
+        })
         .collect();
     let mut answers = stream::iter(answers).buffered(AT_ONCE).collect::<Vec<_>>().await.into_iter();
     let topics = request.topics.iter().map(|topic| {
@@ -37,12 +41,17 @@ pub(super) async fn handle(cx: &Context, request: ListOffsetsRequest) -> ListOff
 
 async fn answer(
     cx: &Context,
+    isolation: Isolation,
     topic: &str,
     wanted: &ListOffsetsPartition,
     times_listed: usize,
 ) -> ListOffsetsPartitionResponse {
     let response = ListOffsetsPartitionResponse::default().with_partition_index(wanted.partition_index);
-    let found = if times_listed > 1 { Err(ErrorCode::InvalidRequest) } else { Box::pin(find(cx, topic, wanted)).await };
+    let found = if times_listed > 1 {
+        Err(ErrorCode::InvalidRequest)
+    } else {
+        Box::pin(find(cx, isolation, topic, wanted)).await
+    };
     match found {
         Ok(None) => response,
         Ok(Some((offset, timestamp, epoch))) => {
@@ -58,6 +67,7 @@ async fn answer(
 
 async fn find(
     cx: &Context,
+    isolation: Isolation,
     topic: &str,
     wanted: &ListOffsetsPartition,
 ) -> Result<Option<(Offset, Timestamp, Option<LeaderEpoch>)>, ErrorCode> {
@@ -83,7 +93,7 @@ async fn find(
         time => Some(Timestamp(time)),
     };
     let search = async |bounds| {
-        let found = partition.find_time(bounds, time).await?;
+        let found = partition.find_time(bounds, isolation, time).await?;
         Ok(found.map(|(offset, timestamp)| (offset, timestamp, partition.epoch_at(bounds, offset))))
     };
     if time.is_some()
@@ -98,7 +108,7 @@ async fn find(
         .filter(|bounds| bounds.settled)
         .ok_or(ErrorCode::OffsetNotAvailable)?;
     match wanted.timestamp {
-        LATEST => Ok(Some((bounds.high_watermark, Timestamp(-1), Some(bounds.leader_epoch)))),
+        LATEST => Ok(Some((bounds.visible_end(isolation), Timestamp(-1), Some(bounds.leader_epoch)))),
         _ => search(bounds).await,
     }
 }

@@ -1,7 +1,6 @@
 //! Fetch: committed records from each wanted partition, waiting for them if need be.
 //!
-//! Every caller is a consumer, since replicas have their own protocol. With no transactions yet, the last stable offset
-//! is the high watermark.
+//! Every caller is a consumer, since replicas have their own protocol.
 
 mod reply;
 mod session;
@@ -17,6 +16,7 @@ use sortie_protocol::messages::FetchRequest;
 use sortie_protocol::messages::fetch_response::NodeEndpoint;
 use sortie_protocol::wire::{self, Head};
 use sortie_protocol::{BrokerId, Offset};
+use sortie_replica::Isolation;
 
 use self::reply::Reply;
 use self::session::{Entry, Session};
@@ -49,7 +49,7 @@ impl Fetches {
     ) -> Result<(), Closed> {
         let (Self(session, charge), Broker { host, settings, .. }) = (self, &*cx.broker);
         // The request goes early, or its names would keep the connection's read buffer from being used again.
-        let FetchRequest { max_wait_ms, min_bytes, max_bytes, isolation_level, .. } = {
+        let FetchRequest { max_wait_ms, min_bytes, max_bytes, .. } = {
             let request = wire::decode_request::<FetchRequest>(frame, head.version)?.request;
             session::check(&request).map_err(Closed::Fetch)?;
             let updated = session.update(host, head.version, &request);
@@ -78,7 +78,7 @@ impl Fetches {
             }
             reply.collect().await;
         }
-        output.framed(|output| write(cx, session, head, isolation_level == 1, output));
+        output.framed(|output| write(cx, session, head, output));
         if cx.account.is_greedy() {
             // Its client will be told so, and list its partitions again.
             *session = Session::default();
@@ -101,17 +101,19 @@ fn blank(index: i32) -> PartitionHead {
     }
 }
 
-fn write(cx: &Context, session: &mut Session, head: Head, read_committed: bool, output: &mut Output) {
+fn write(cx: &Context, session: &mut Session, head: Head, output: &mut Output) {
     let encoder = FetchEncoder { version: head.version };
     let (session_id, listed) = (session.id(), session.choose_reported());
-    let Session { entries, topics, .. } = &*session;
+    let Session { entries, topics, isolation, .. } = &*session;
     let runs = || listed.chunk_by(|&a, &b| entries[a].topic == entries[b].topic);
     encoder.begin(output.bytes(), head.correlation_id, None, session_id, runs().count());
     for run in runs() {
         let topic = &topics[entries[run[0]].topic];
         encoder.begin_topic(output.bytes(), &topic.name, topic.id.unwrap_or_default(), run.len());
         for Entry { head, records, .. } in run.iter().map(|&at| &entries[at]) {
-            encoder.begin_partition(output.bytes(), head, read_committed, records.size);
+            let aborted = records.aborted.iter().map(|aborted| (aborted.producer, aborted.first));
+            let aborted = (*isolation == Isolation::ReadCommitted).then_some(aborted);
+            encoder.begin_partition(output.bytes(), head, aborted, records.size);
             records.write_to(output);
             encoder.end_partition(output.bytes(), head);
         }

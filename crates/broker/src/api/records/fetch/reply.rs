@@ -9,7 +9,7 @@ use sortie_replica::{Bounds, Fetch, Fetched};
 use sortie_storage::Records;
 
 use super::blank;
-use super::session::{Entry, Session};
+use super::session::{Entry, Session, Wanted};
 use crate::api::Context;
 
 /// How many partitions of one fetch are read from disk at a time.
@@ -111,7 +111,8 @@ impl<'a> Reply<'a> {
     fn fetch(&self, entry: &Entry) -> Fetch<'static> {
         let max_bytes = entry.wanted.max_bytes.min(self.limit().saturating_sub(self.bytes));
         let oversized = self.bytes == 0 && self.room > 0;
-        Fetch { epoch: entry.wanted.epoch, from: entry.wanted.from, max_bytes, oversized, watch: None }
+        let (Wanted { epoch, from, .. }, isolation) = (entry.wanted, self.session.isolation);
+        Fetch { epoch, isolation, from, max_bytes, oversized, watch: None }
     }
 
     fn look_at(&mut self, at: usize) -> Result<Option<Slow>, ApiError> {
@@ -214,9 +215,9 @@ impl<'a> Reply<'a> {
     }
 
     fn answer(&mut self, at: usize, bounds: Bounds, records: Records) {
-        let entry = &mut self.session.entries[at];
-        entry.more = entry.wanted.from < bounds.high_watermark;
-        self.complete |= records.next.max(entry.wanted.from) < bounds.high_watermark && self.room > 0;
+        let (entry, end) = (&mut self.session.entries[at], bounds.visible_end(self.session.isolation));
+        entry.more = entry.wanted.from < end;
+        self.complete |= records.next.max(entry.wanted.from) < end && self.room > 0;
         self.bytes += records.size;
         entry.found = records.size;
         if !self.counting {

@@ -12,7 +12,7 @@ use sortie_protocol::fetch_response::PartitionHead;
 use sortie_protocol::messages::FetchRequest;
 use sortie_protocol::messages::fetch_request::FetchPartition;
 use sortie_protocol::{ErrorCode, LeaderEpoch, Offset, Uuid};
-use sortie_replica::{Bounds, Inbox, Partition};
+use sortie_replica::{Bounds, Inbox, Isolation, Partition};
 use sortie_storage::Records;
 
 /// As many as one request can list.
@@ -36,6 +36,7 @@ pub(super) struct Session {
     /// The id, and the epoch that comes next, if the client has asked for a session.
     open: Option<(i32, i32)>,
     by_id: bool,
+    pub(super) isolation: Isolation,
     pub(super) topics: Vec<Topic>,
     topic_named: BTreeMap<Box<[u8]>, usize>,
     name_bytes: usize,
@@ -86,9 +87,9 @@ pub(super) struct Wanted {
 }
 
 impl Entry {
-    pub fn set_bounds(&mut self, Bounds { start, high_watermark, .. }: Bounds) {
+    pub fn set_bounds(&mut self, Bounds { start, last_stable, high_watermark, .. }: Bounds) {
         let blank = super::blank(self.head.index);
-        self.set_head(PartitionHead { high_watermark, last_stable: high_watermark, log_start: start, ..blank });
+        self.set_head(PartitionHead { high_watermark, last_stable, log_start: start, ..blank });
     }
 
     pub fn set_head(&mut self, head: PartitionHead) {
@@ -127,9 +128,11 @@ impl Session {
             0 => Some(((host.random() as i32 & i32::MAX).max(1), 1)),
             epoch => Some((request.session_id, epoch.checked_add(1).unwrap_or(1))),
         };
-        if self.entries.len() + self.topics.len() > 4 * self.live + 64 {
+        let isolation = Isolation::from_wire(request.isolation_level);
+        if self.entries.len() + self.topics.len() > 4 * self.live + 64 || isolation != self.isolation {
             self.renumber();
         }
+        self.isolation = isolation;
 
         self.listed = full.then(Vec::new);
         for topic in request.topics.iter().filter(|topic| !topic.partitions.is_empty()) {
