@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use sortie_cluster::{Cluster, Me};
 use sortie_config::Settings;
-use sortie_coordinator::Groups;
+use sortie_coordinator::{Groups, Transactions};
 use sortie_host::Host;
 use sortie_replica::Replicas;
 
@@ -27,5 +27,6 @@ pub(crate) struct Broker {
     pub cluster: Cluster,
     pub replicas: Replicas,
     pub groups: Groups,
+    pub transactions: Transactions,
     memory: memory::Memory,
 }

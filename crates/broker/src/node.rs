@@ -8,7 +8,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use sortie_cluster::{Cluster, Startup};
 use sortie_config::Settings;
-use sortie_coordinator::Groups;
+use sortie_coordinator::{Groups, Transactions};
 use sortie_host::{Host, Listener, Queue, Task};
 use sortie_metadata::LastStop;
 use sortie_protocol::BrokerId;
@@ -175,8 +175,10 @@ async fn join(
     logs.storage.acknowledge_stop().await;
     let replicas = Replicas::start(&host, settings.clone(), cluster.clone(), me, logs).await;
     let groups = Groups::start(host.clone(), settings.clone(), replicas.clone(), me.id);
+    let transactions =
+        Transactions::start(host.clone(), settings.clone(), cluster.clone(), replicas.clone(), groups.clone(), me.id);
     let memory = Memory::new(&settings);
-    Ok(Arc::new(Broker { host, settings, me, cluster, replicas, groups, memory }))
+    Ok(Arc::new(Broker { host, settings, me, cluster, replicas, groups, transactions, memory }))
 }
 
 async fn serve(

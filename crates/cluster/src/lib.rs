@@ -47,7 +47,7 @@ use sortie_metadata::{DiskId, Founding, Image, LastStop, ProcessId};
 pub use sortie_peer::Catalogue;
 use sortie_peer::{Introduction, Service};
 use sortie_protocol::{BrokerEpoch, BrokerId, PartitionId, ProducerId};
-use tokio::sync::{Semaphore, mpsc, watch};
+use tokio::sync::{Semaphore, watch};
 
 use crate::barriers::Barriers;
 use crate::controller::Controller;
@@ -55,12 +55,12 @@ use crate::identity::Identity;
 use crate::messages::Command;
 use crate::peers::Peers;
 use crate::raft::Raft;
+use crate::server::Lobby;
 
 /// The pause before trying again what may succeed at any moment.
 const RETRY: Duration = Duration::from_millis(20);
 /// How many commands for clients a node has under way at once.
 const CLIENT_COMMANDS: usize = 32;
-const UNCLAIMED_REPLICATION_STREAMS: usize = 256;
 
 /// The node's replicas, as far as elections need to know them. Called on the controller's thread, so it must not block.
 pub trait LocalLogs: Send + Sync {
@@ -93,7 +93,6 @@ pub struct Me {
 pub struct Cluster {
     node: Arc<Node>,
     tasks: Arc<Mutex<Vec<Task>>>,
-    replication: Arc<tokio::sync::Mutex<mpsc::Receiver<Stream>>>,
     producer_ids: Arc<tokio::sync::Mutex<Range<ProducerId>>>,
 }
 
@@ -113,6 +112,9 @@ struct Node {
     controller: Controller,
     client_commands: Semaphore,
     barriers: Barriers,
+    /// Connections for the services of other crates.
+    replication: Lobby,
+    transactions: Lobby,
     joined: watch::Sender<Option<Result<Me, StartError>>>,
     last_contact: Mutex<Instant>,
     controller_version: AtomicU64,
@@ -145,23 +147,23 @@ impl Cluster {
             controller,
             client_commands: Semaphore::new(CLIENT_COMMANDS),
             barriers,
+            replication: Lobby::new(),
+            transactions: Lobby::new(),
             joined: watch::Sender::new(None),
             last_contact: Mutex::new(host.now()),
             controller_version: AtomicU64::new(0),
             stopping: Mutex::new(false),
         });
         let arrival = join::Arrival { peer_address: peer_listener.local_address(), client_address, last_stop };
-        let (accepted, replication) = mpsc::channel(UNCLAIMED_REPLICATION_STREAMS);
         let tasks = vec![
-            host.spawn(server::run(node.clone(), peer_listener, accepted)),
+            host.spawn(server::run(node.clone(), peer_listener)),
             host.spawn(controller::run(node.clone(), inbox)),
             host.spawn(barriers::run(node.clone(), waiting)),
             host.spawn(heartbeats::run(node.clone())),
             host.spawn(join::run(node.clone(), arrival)),
             host.spawn(halt_if_raft_fails(node.clone())),
         ];
-        let (tasks, replication) = (Arc::new(Mutex::new(tasks)), Arc::new(replication.into()));
-        Ok(Self { node, tasks, replication, producer_ids: Arc::default() })
+        Ok(Self { node, tasks: Arc::new(Mutex::new(tasks)), producer_ids: Arc::default() })
     }
 
     /// Resolves when the image shows this process as registered and active, and so is caught up (C3). An error cannot
@@ -211,21 +213,28 @@ impl Cluster {
             || matches!(next, Some(QuorumStep::AddLearners(_) | QuorumStep::SetVoters(_)))
     }
 
-    /// An authenticated stream on the caller's thread, with nothing read beyond the handshake.
     pub async fn dial_replication(&self, to: BrokerId) -> io::Result<Stream> {
+        self.dial(to, Service::Replication).await
+    }
+
+    pub async fn dial_transactions(&self, to: BrokerId) -> io::Result<Stream> {
+        self.dial(to, Service::Transactions).await
+    }
+
+    /// An authenticated stream on the caller's thread, with nothing read beyond the handshake.
+    async fn dial(&self, to: BrokerId, service: Service) -> io::Result<Stream> {
         let disk = self.node.image().broker(to).map(|broker| broker.disk).ok_or(io::ErrorKind::NotFound)?;
-        self.node.peers.dial(disk, Service::Replication).await
+        self.node.peers.dial(disk, service).await
     }
 
     /// The other end of [`Cluster::dial_replication`]. Safe to cancel.
     pub async fn accept_replication(&self) -> Stream {
-        let mut accepted = self.replication.lock().await;
-        while let Some(stream) = accepted.recv().await {
-            if let Ok(stream) = stream.adopt() {
-                return stream;
-            }
-        }
-        std::future::pending().await
+        self.node.replication.take().await
+    }
+
+    /// The same for transactions.
+    pub async fn accept_transactions(&self) -> Stream {
+        self.node.transactions.take().await
     }
 
     /// Has other nodes take over whatever they can, the controller's work included. Every wait is bounded.

@@ -1,6 +1,7 @@
 //! The peer port: shakes hands, and hands each connection to its service.
 
 use std::collections::VecDeque;
+use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,7 +9,7 @@ use sortie_host::{Listener, Stream, Task};
 use sortie_metadata::DiskId;
 use sortie_peer::{Channel, Service};
 use sortie_protocol::PartitionId;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Mutex, mpsc, oneshot};
 use tracing::debug;
 
 use crate::Node;
@@ -17,8 +18,33 @@ use crate::messages::{LogEnds, Pulse, Reply, Request, Status};
 /// Of the connections that have yet to prove the secret, only this many are kept. The oldest goes first, so silent
 /// ones cannot keep a peer out.
 const MAX_HANDSHAKES: usize = 256;
+const MAX_UNCLAIMED: usize = 256;
 
-pub(crate) async fn run(node: Arc<Node>, mut listener: Listener, replication: mpsc::Sender<Stream>) {
+/// Where connections wait for the thread that serves them.
+pub(crate) struct Lobby(mpsc::Sender<Stream>, Mutex<mpsc::Receiver<Stream>>);
+
+impl Lobby {
+    pub(crate) fn new() -> Self {
+        let (entrance, exit) = mpsc::channel(MAX_UNCLAIMED);
+        Self(entrance, Mutex::new(exit))
+    }
+
+    /// If nobody takes them, the caller finds its connection closed and tries again.
+    fn leave(&self, stream: Stream) -> io::Result<()> {
+        self.0.try_send(stream).map_err(|_| io::ErrorKind::ResourceBusy.into())
+    }
+
+    pub(crate) async fn take(&self) -> Stream {
+        let mut exit = self.1.lock().await;
+        loop {
+            if let Some(Ok(stream)) = exit.recv().await.map(Stream::adopt) {
+                return stream;
+            }
+        }
+    }
+}
+
+pub(crate) async fn run(node: Arc<Node>, mut listener: Listener) {
     let mut handshakes: VecDeque<oneshot::Sender<()>> = VecDeque::new();
     let mut connections: Vec<Task> = Vec::new();
     loop {
@@ -29,7 +55,7 @@ pub(crate) async fn run(node: Arc<Node>, mut listener: Listener, replication: mp
                 handshakes.retain(|place| !place.is_closed());
                 handshakes.push_back(place);
                 connections.retain(|connection| !connection.is_finished());
-                connections.push(node.host.spawn(serve(node.clone(), stream, evicted, replication.clone())));
+                connections.push(node.host.spawn(serve(node.clone(), stream, evicted)));
                 if handshakes.len() > MAX_HANDSHAKES {
                     handshakes.pop_front();
                     // Lets it close its socket.
@@ -44,7 +70,7 @@ pub(crate) async fn run(node: Arc<Node>, mut listener: Listener, replication: mp
     }
 }
 
-async fn serve(node: Arc<Node>, mut stream: Stream, evicted: oneshot::Receiver<()>, replication: mpsc::Sender<Stream>) {
+async fn serve(node: Arc<Node>, mut stream: Stream, evicted: oneshot::Receiver<()>) {
     let (remote, credentials) = (stream.remote, node.peers.credentials());
     let (service, peer) = tokio::select! {
         biased;
@@ -59,8 +85,8 @@ async fn serve(node: Arc<Node>, mut stream: Stream, evicted: oneshot::Receiver<(
     let served = match service {
         Service::Discovery => Channel::new(stream).serve(|()| async { Some(node.status()) }).await,
         Service::Control => Channel::new(stream).serve(|request| node.answer(peer.disk, request)).await,
-        // If nobody takes them, the follower finds its connection closed and tries again.
-        Service::Replication => replication.try_send(stream).map_err(|_| std::io::ErrorKind::ResourceBusy.into()),
+        Service::Replication => node.replication.leave(stream),
+        Service::Transactions => node.transactions.leave(stream),
     };
     if let Err(error) = served {
         debug!("the peer connection from {remote} failed: {error}");

@@ -1,11 +1,15 @@
-//! Consumer groups and their offsets: a state machine for each partition of an internal topic, and the small runtime
-//! that keeps such machines in step with their logs. This crate knows nothing of sockets, files or request versions.
+//! Groups, their offsets and transactions: a state machine for each partition of an internal topic, and the small runtime
+//! that keeps such machines in step with their logs. This crate knows nothing of files or request versions.
 
 mod group;
+mod pattern;
 mod runtime;
+mod transaction;
 
 pub use group::{
     Admission, Assigned, Commit, Committed, Description, Generation, Groups, Identity, Join, Listing,
     MemberDescription, Offsets, Protocol, State, Subscription, SyncUp, TopicOffsets,
 };
+pub use pattern::Pattern;
 pub use runtime::partition_for;
+pub use transaction::{Incarnation, Phase, SUPERSEDED, Transaction, Transactions, list_messages};

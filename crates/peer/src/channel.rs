@@ -10,7 +10,7 @@ use serde::de::DeserializeOwned;
 use sortie_host::{Frames, Output, Stream, Writer};
 
 /// Room for a snapshot of the largest cluster's metadata.
-const MAX_FRAME_BYTES: usize = 256 << 20;
+pub(crate) const MAX_FRAME_BYTES: usize = 256 << 20;
 
 /// Is told each type that a node decodes from its peers, so that tests can fuzz types which are otherwise private.
 pub trait Catalogue {
@@ -64,12 +64,19 @@ impl Channel {
 
     async fn send(&mut self, message: &impl Serialize) -> io::Result<()> {
         let mut output = Output::default();
-        output.framed(|output| postcard::to_io(message, output.bytes()).map(drop)).map_err(io::Error::other)?;
+        encode(&mut output, message)?;
         self.writer.send(&mut output).await
     }
 
     async fn receive<T: DeserializeOwned>(&mut self) -> io::Result<Option<T>> {
-        let Some(frame) = self.frames.next().await? else { return Ok(None) };
-        postcard::from_bytes(&frame).map(Some).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
+        self.frames.next().await?.map(|frame| decode(&frame)).transpose()
     }
+}
+
+pub(crate) fn encode(output: &mut Output, message: &impl Serialize) -> io::Result<()> {
+    output.framed(|output| postcard::to_io(message, output.bytes()).map(drop)).map_err(io::Error::other)
+}
+
+pub(crate) fn decode<T: DeserializeOwned>(frame: &[u8]) -> io::Result<T> {
+    postcard::from_bytes(frame).map_err(|error| io::Error::new(ErrorKind::InvalidData, error))
 }

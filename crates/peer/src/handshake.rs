@@ -33,6 +33,7 @@ pub enum Service {
     Discovery,
     Control,
     Replication,
+    Transactions,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -3,8 +3,10 @@
 
 mod channel;
 mod handshake;
+mod line;
 #[cfg(test)]
 mod tests;
 
 pub use channel::{Catalogue, Channel};
 pub use handshake::{Credentials, HandshakeError, Introduction, Service};
+pub use line::{Line, serve_line};

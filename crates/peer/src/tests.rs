@@ -123,3 +123,18 @@ async fn other_protocols_and_large_messages_are_refused_before_any_proof() {
     let large = [greeting([1, 9]), vec![0, 1, 0, 0]].concat();
     assert!(matches!(accept_bytes(&listener, &large).await, HandshakeError::NotAPeer));
 }
+
+#[tokio::test]
+async fn a_line_answers_out_of_order_and_fails_what_is_left_when_it_ends() {
+    let (calling, called) = connected().await;
+    let serve =
+        serve_line(called, async |number: u32| if number == 0 { std::future::pending().await } else { 2 * number });
+    let line = Line::<u32, u32>::open(&Host::real(""), async { Ok(calling) });
+    let stuck = line.call(0);
+    tokio::select! {
+        biased;
+        ended = serve => panic!("the server ended: {ended:?}"),
+        replies = async { tokio::join!(line.call(1), line.call(2)) } => assert_eq!(replies, (Some(2), Some(4))),
+    }
+    assert_eq!((stuck.await, line.call(3).await), (None, None));
+}

@@ -28,7 +28,9 @@ use crate::directory::Directory;
 pub use crate::directory::LocalTopic;
 pub use crate::inbox::Inbox;
 pub use crate::logs::Logs;
-pub use crate::partition::{Acks, Appended, Bounds, Commit, Fetch, Fetched, Isolation, Partition};
+pub use crate::partition::{
+    Acks, Appended, Bounds, Closing, Commit, Fetch, Fetched, Isolation, Partition, Pass, Stamp, Warrant,
+};
 pub use crate::session::list_messages;
 
 /// Cheap to clone. Its work stops when the last clone is dropped.

@@ -34,13 +34,14 @@ macro_rules! requests {
 mod admin;
 mod groups;
 mod records;
+mod transactions;
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use sortie_host::{Account, Output};
+use sortie_host::{Account, Instant, Output};
 use sortie_protocol::messages::api_versions_response::ApiVersion;
 use sortie_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 use sortie_protocol::wire::{self, Head, Request};
@@ -48,11 +49,12 @@ use sortie_protocol::{ApiError, BrokerId, ErrorCode, LeaderEpoch, PartitionId, S
 use sortie_replica::{LocalTopic, Partition};
 
 pub(crate) use self::records::{fetch, produce};
+pub(crate) use self::transactions::may_be_mistaken;
 use crate::Broker;
 use crate::connection::Closed;
 
 fn served() -> impl Iterator<Item = &'static Served> {
-    [records::STREAMED, records::SERVED, groups::SERVED, admin::SERVED].into_iter().flatten()
+    [records::STREAMED, records::SERVED, groups::SERVED, transactions::SERVED, admin::SERVED].into_iter().flatten()
 }
 
 /// Answers any request but Produce and Fetch, which a connection runs itself.
@@ -62,6 +64,8 @@ pub(crate) async fn dispatch(cx: &mut Context, head: Head, frame: Bytes, output:
         records::dispatch(cx, head, frame, output).await
     } else if among(groups::SERVED) {
         groups::dispatch(cx, head, frame, output).await
+    } else if among(transactions::SERVED) {
+        transactions::dispatch(cx, head, frame, output).await
     } else {
         admin::dispatch(cx, head, frame, output).await
     }
@@ -82,6 +86,9 @@ pub(crate) struct Context {
     pub client_id: Option<StrBytes>,
     pub local: SocketAddr,
     pub remote: SocketAddr,
+    pub connected_at: Instant,
+    /// The connection is to be closed after this reply, so that its client opens a new one.
+    pub is_superseded: bool,
     pub setbacks: records::produce::Setbacks,
 }
 

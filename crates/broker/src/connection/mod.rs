@@ -37,6 +37,8 @@ pub(crate) enum Closed {
     Unacknowledged(String),
     #[error("a fetch {0}")]
     Fetch(&'static str),
+    #[error("its request may belong to an earlier transaction; the producer will ask again on a new connection")]
+    Superseded,
     #[error("it was idle for too long")]
     Idle,
 }
@@ -84,6 +86,8 @@ async fn run(broker: Arc<Broker>, Stream { reader, writer, local, remote }: Stre
         replies: Replies::new(&broker, &account, writer),
         fetches: fetch::Fetches::new(&account),
         cx: Context {
+            connected_at: broker.host.now(),
+            is_superseded: false,
             broker,
             account: account.clone(),
             version: 0,
@@ -146,8 +150,12 @@ impl Connection {
         let Self { cx, replies, frames, fetches } = self;
         if fetch::serves(head) {
             fetches.handle(cx, head, frame, async { Ok(frames.watch().await?) }, replies.output()).await
+        } else if api::may_be_mistaken(head) && frames.has_ended().await? {
+            // The producer has given up on it, and may be in its next transaction by now (T2).
+            Ok(())
         } else {
-            aside(frames, pin!(api::dispatch(cx, head, frame, replies.output()))).await
+            aside(frames, pin!(api::dispatch(cx, head, frame, replies.output()))).await?;
+            if cx.is_superseded { Err(Closed::Superseded) } else { Ok(()) }
         }
     }
 

@@ -14,18 +14,18 @@ mod timers;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use futures_util::future::{BoxFuture, join_all, try_join_all};
 use parking_lot::Mutex;
 use sortie_host::{Host, Instant, Task};
 use sortie_metadata::Topic;
 use sortie_protocol::batch::Marker;
-use sortie_protocol::{BrokerId, ErrorCode, PartitionId, ProducerId, TopicId};
+use sortie_protocol::{BrokerId, ErrorCode, Offset, PartitionId, ProducerId, TopicId};
 use sortie_replica::Replicas;
 
 pub(crate) use clock::{Clock, age};
-#[cfg(test)]
 pub(crate) use load::replay;
 pub(crate) use memory::{Memory, Share};
-pub(crate) use shard::Shard;
+pub(crate) use shard::{Shard, for_client};
 pub(crate) use step::{MAX_DECISION_BYTES, Step};
 pub(crate) use timers::Timers;
 
@@ -79,8 +79,20 @@ impl<M: Machine> Runtime<M> {
         me: BrokerId,
         blank: impl Fn() -> M + Send + Sync + 'static,
     ) -> Self {
-        let shards =
-            Arc::new(Shards { host: host.clone(), blank: Arc::new(blank), replicas, me, led: Mutex::default() });
+        Self::with_errands(host, replicas, me, blank, |_, _, _| Vec::new())
+    }
+
+    /// `errands` takes from a machine the work that its decisions so far call for, given where their records end. That work
+    /// runs until it is done or the shard ends.
+    pub(crate) fn with_errands(
+        host: Host,
+        replicas: Replicas,
+        me: BrokerId,
+        blank: impl Fn() -> M + Send + Sync + 'static,
+        errands: impl Fn(&Arc<Shard<M>>, &mut M, Offset) -> Vec<Errand> + Send + Sync + 'static,
+    ) -> Self {
+        let (blank, errands) = (Arc::new(blank), Arc::new(errands));
+        let shards = Arc::new(Shards { host: host.clone(), blank, errands, replicas, me, led: Mutex::default() });
         Self { _following: host.spawn(shards.clone().follow_metadata()), shards }
     }
 
@@ -88,7 +100,11 @@ impl<M: Machine> Runtime<M> {
     pub(crate) async fn shard(&self, key: &str) -> Result<Arc<Shard<M>>, ErrorCode> {
         let image = self.shards.replicas.image();
         let topic = image.topic_named(M::TOPIC).ok_or(ErrorCode::NotCoordinator)?;
-        let shard = self.shards.reconcile(partition_for(key, topic)).ok_or(ErrorCode::NotCoordinator)?;
+        self.shard_of(partition_for(key, topic)).await
+    }
+
+    pub(crate) async fn shard_of(&self, partition: PartitionId) -> Result<Arc<Shard<M>>, ErrorCode> {
+        let shard = self.shards.reconcile(partition).ok_or(ErrorCode::NotCoordinator)?;
         shard.ready().await?;
         Ok(shard)
     }
@@ -98,6 +114,46 @@ impl<M: Machine> Runtime<M> {
         let image = self.shards.replicas.image();
         let partitions = image.topic_named(M::TOPIC).into_iter().flat_map(Topic::partitions_with_ids);
         partitions.filter_map(|(id, _)| self.shards.reconcile(id)).collect()
+    }
+
+    /// All that `read` finds in this node's machines.
+    pub(crate) async fn gather<T>(&self, read: impl Fn(&M) -> Vec<T>) -> Result<Vec<T>, ErrorCode> {
+        let list = async |shard: Arc<Shard<M>>| {
+            shard.ready().await?;
+            let found = shard.decide(|machine, _| Ok(read(machine)))?;
+            shard.committed().await.map(|()| found)
+        };
+        let lists = self.shards().into_iter().map(list).map(|list| async {
+            // Another node now lists those.
+            list.await.or_else(|error| if error == ErrorCode::NotCoordinator { Ok(Vec::new()) } else { Err(error) })
+        });
+        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+    }
+
+    /// Decides for each key in turn, and waits once for each shard, however many of them it holds.
+    pub(crate) async fn each<T>(
+        &self,
+        keys: &[&str],
+        check: fn(&Shard<M>) -> Result<(), ErrorCode>,
+        decision: fn(&mut M, &str, &mut Step) -> Result<T, ErrorCode>,
+    ) -> Vec<Result<T, ErrorCode>> {
+        let shards = self.sort(keys);
+        let decided = shards.iter().map(|(shard, places)| async move {
+            shard.ready().await?;
+            check(shard)?;
+            let decide = |&place: &usize| shard.decide(|machine, step| decision(machine, keys[place], step));
+            let outcomes = Vec::from_iter(places.iter().map(decide));
+            shard.committed().await.map(|()| outcomes)
+        });
+        let decided = join_all(Vec::from_iter(decided)).await;
+        let mut all = Vec::from_iter(keys.iter().map(|_| Err(ErrorCode::NotCoordinator)));
+        for ((_, places), outcomes) in shards.iter().zip(decided) {
+            match outcomes {
+                Ok(outcomes) => places.iter().zip(outcomes).for_each(|(&place, outcome)| all[place] = outcome),
+                Err(error) => places.iter().for_each(|&place| all[place] = Err(error)),
+            }
+        }
+        all
     }
 
     /// The shards, loaded or not, that hold any of `keys`, each with the places of its keys in the list.
@@ -113,10 +169,13 @@ impl<M: Machine> Runtime<M> {
 }
 
 type Blank<M> = Arc<dyn Fn() -> M + Send + Sync>;
+type Errand = BoxFuture<'static, ()>;
+type Errands<M> = Arc<dyn Fn(&Arc<Shard<M>>, &mut M, Offset) -> Vec<Errand> + Send + Sync>;
 
 struct Shards<M: Machine> {
     host: Host,
     blank: Blank<M>,
+    errands: Errands<M>,
     replicas: Replicas,
     me: BrokerId,
     led: Mutex<BTreeMap<PartitionId, Running<M>>>,
@@ -167,7 +226,7 @@ impl<M: Machine> Shards<M> {
         }
         led.remove(&id);
         let shard = Arc::new(Shard::new(self.host.clone(), self.replicas.clone(), id, epoch?)?);
-        let task = self.host.spawn(shard.clone().run(self.blank.clone()));
+        let task = self.host.spawn(shard.clone().run(self.blank.clone(), self.errands.clone()));
         led.insert(id, Running { shard: shard.clone(), _task: task });
         Some(shard)
     }

@@ -1,11 +1,14 @@
 //! One partition's machine, for one leader epoch.
 //!
 //! Requests decide under the lock, on their own tasks. The shard's task loads the machine and then sleeps until there
-//! are records to append or a deadline has come.
+//! are records to append, a deadline has come, or an errand can go on.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 use sortie_host::{Host, Instant};
 use sortie_metadata::Image;
@@ -15,7 +18,7 @@ use sortie_replica::{Acks, Partition, Replicas};
 use tokio::sync::{Notify, watch};
 
 use super::load::{LoadError, load};
-use super::{Blank, MAX_DECISION_BYTES, Machine, Step};
+use super::{Blank, Errands, MAX_DECISION_BYTES, Machine, Step};
 
 /// Most loads take milliseconds, which is less than a client's back-off.
 const LOAD_PATIENCE: Duration = Duration::from_secs(1);
@@ -30,6 +33,7 @@ pub(crate) struct Shard<M> {
     id: PartitionId,
     partition: Arc<Partition>,
     epoch: LeaderEpoch,
+    started_at: Instant,
     state: Mutex<State<M>>,
     loading: watch::Sender<bool>,
     work: Notify,
@@ -43,8 +47,10 @@ enum State<M> {
 
 struct Active<M> {
     machine: M,
+    /// Batches that the log has refused for now, and after them those that may still grow.
+    refused: VecDeque<Checked>,
     unwritten: Vec<Builder>,
-    /// Where the log will end once `unwritten` is appended. Nothing else writes to it.
+    /// Where the log will end once those are appended. It is written to only under the shard's lock.
     end: Offset,
 }
 
@@ -52,10 +58,23 @@ impl<M: Machine> Shard<M> {
     pub(super) fn new(host: Host, replicas: Replicas, id: PartitionId, epoch: LeaderEpoch) -> Option<Self> {
         let partition = replicas.partition(id)?;
         let (state, loading) = (Mutex::new(State::Loading), watch::Sender::new(true));
-        Some(Self { host, replicas, id, partition, epoch, state, loading, work: Notify::new() })
+        Some(Self { started_at: host.now(), host, replicas, id, partition, epoch, state, loading, work: Notify::new() })
     }
 
-    pub(super) fn epoch(&self) -> LeaderEpoch {
+    pub(crate) fn id(&self) -> PartitionId {
+        self.id
+    }
+
+    pub(crate) fn partition(&self) -> &Arc<Partition> {
+        &self.partition
+    }
+
+    /// `None` if the partition has never had another coordinator.
+    pub(crate) fn taken_over_at(&self) -> Option<Instant> {
+        (self.epoch > LeaderEpoch(0)).then_some(self.started_at)
+    }
+
+    pub(crate) fn epoch(&self) -> LeaderEpoch {
         self.epoch
     }
 
@@ -80,22 +99,59 @@ impl<M: Machine> Shard<M> {
         &self,
         decision: impl FnOnce(&mut M, &mut Step) -> Result<T, ErrorCode>,
     ) -> Result<T, ErrorCode> {
+        self.with_active(|active| self.step(active, decision))?
+    }
+
+    /// Also returns where the records of all decisions so far end.
+    pub(crate) fn decide_at<T>(
+        &self,
+        decision: impl FnOnce(&mut M, &mut Step) -> Result<T, ErrorCode>,
+    ) -> Result<(T, Offset), ErrorCode> {
+        self.with_active(|active| Ok((self.step(active, decision)?, active.end)))?
+    }
+
+    /// For a batch that the partition may refuse. Once the log has all earlier decisions, `append` writes to it, tells the
+    /// machine, and returns the log's end. It must write nothing through its step.
+    pub(crate) fn append_directly(
+        &self,
+        append: impl FnOnce(&mut M, &mut Step) -> Result<Offset, ErrorCode>,
+    ) -> Result<Offset, ErrorCode> {
         self.with_active(|active| {
-            let deadline = active.machine.next_deadline();
-            let mut step = Step::new(self.host.now(), Timestamp(self.host.wall_ms()), &mut active.unwritten);
-            let outcome = decision(&mut active.machine, &mut step);
-            let written = step.written();
-            active.end = active.end + written;
-            if written > 0 || active.machine.next_deadline() != deadline {
+            self.flush(active).map_err(for_client)?;
+            let end = self.step(active, append)?;
+            assert!(active.unwritten.is_empty(), "a decision was made out of the log's order");
+            active.end = end;
+            // The machine may have its first deadline to set.
+            if active.machine.next_deadline().is_none() {
                 self.work.notify_one();
             }
-            outcome
+            Ok(end)
         })?
+    }
+
+    fn step<T>(&self, active: &mut Active<M>, decision: impl FnOnce(&mut M, &mut Step) -> T) -> T {
+        let deadline = active.machine.next_deadline();
+        let mut step = Step::new(self.host.now(), Timestamp(self.host.wall_ms()), &mut active.unwritten);
+        let outcome = decision(&mut active.machine, &mut step);
+        let written = step.written();
+        active.end = active.end + written;
+        if written > 0 || active.machine.next_deadline() != deadline {
+            self.work.notify_one();
+        }
+        outcome
+    }
+
+    /// Waits until there is memory for appends.
+    pub(crate) async fn room(&self) {
+        self.replicas.room().await;
     }
 
     /// Waits until all that has been decided so far is committed.
     pub(crate) async fn committed(&self) -> Result<(), ErrorCode> {
-        let end = self.with_active(|active| active.end)?;
+        self.committed_to(self.with_active(|active| active.end)?).await
+    }
+
+    pub(crate) async fn committed_to(&self, end: Offset) -> Result<(), ErrorCode> {
         match self.host.timeout(COMMIT_PATIENCE, self.partition.committed(self.epoch, end)).await {
             Ok(outcome) => outcome.map_err(for_client),
             Err(_) => Err(ErrorCode::CoordinatorNotAvailable),
@@ -139,16 +195,30 @@ impl<M: Machine> Shard<M> {
         }
     }
 
-    pub(super) async fn run(self: Arc<Self>, blank: Blank<M>) {
-        let (machine, mut end) = self.load(blank).await;
+    pub(super) async fn run(self: Arc<Self>, blank: Blank<M>, errands: Errands<M>) {
+        let (machine, end) = self.load(blank).await;
         self.activate(machine, end);
-        while let Ok((batches, deadline)) = self.take_work() {
-            for batch in batches {
-                end = self.append(batch.finish(), end).await;
-            }
+        let mut running = FuturesUnordered::new();
+        loop {
+            self.room().await;
+            let deadline = self.with_active(|active| {
+                self.step(active, M::expire);
+                running.extend(errands(&self, &mut active.machine, active.end));
+                // It keeps trying for as long as the epoch lasts, since the machine already counts on these records.
+                self.flush(active)
+                    .map_or_else(|_| Some(self.host.now() + RETRY_DELAY), |()| active.machine.next_deadline())
+            });
+            let Ok(deadline) = deadline else { return };
+            let woken = async {
+                tokio::select! {
+                    biased;
+                    Some(()) = running.next() => {}
+                    () = self.work.notified() => {}
+                }
+            };
             match deadline {
-                Some(deadline) => _ = self.host.timeout_at(deadline, self.work.notified()).await,
-                None => self.work.notified().await,
+                Some(deadline) => _ = self.host.timeout_at(deadline, woken).await,
+                None => woken.await,
             }
         }
     }
@@ -173,37 +243,27 @@ impl<M: Machine> Shard<M> {
         machine.resume(&mut step);
         let end = end + step.written();
         if let state @ State::Loading = &mut *self.state.lock() {
-            *state = State::Active(Active { machine, unwritten, end });
+            *state = State::Active(Active { machine, refused: VecDeque::new(), unwritten, end });
         }
         self.forget_deleted_topics();
         self.loading.send_replace(false);
     }
 
-    /// Acts on the deadlines that have come. Returns what is to be appended, and the next deadline.
-    fn take_work(&self) -> Result<(Vec<Builder>, Option<Instant>), ErrorCode> {
-        self.decide(|machine, step| {
-            machine.expire(step);
-            Ok(())
-        })?;
-        self.with_active(|active| (std::mem::take(&mut active.unwritten), active.machine.next_deadline()))
-    }
-
-    /// Keeps trying for as long as the epoch lasts, since the machine already counts on these records.
-    async fn append(&self, batch: Checked, at: Offset) -> Offset {
-        loop {
-            self.replicas.room().await;
-            // Those who wait do so for the high watermark, which stands still while the ISR is too small.
-            if let Ok(appended) = self.partition.append(&batch, Acks::Leader, Some(self.epoch)) {
-                assert_eq!(appended.base, at, "only its coordinator writes to an internal topic");
-                return appended.end;
-            }
-            self.host.sleep(RETRY_DELAY).await;
+    /// Those who wait do so for the high watermark, which stands still while the ISR is too small.
+    fn flush(&self, active: &mut Active<M>) -> Result<(), ApiError> {
+        active.refused.extend(active.unwritten.drain(..).map(Builder::finish));
+        while let Some(batch) = active.refused.front() {
+            let appended = self.partition.append(batch, Acks::Leader, Some(self.epoch))?;
+            active.refused.pop_front();
+            let is_in_step = !active.refused.is_empty() || appended.end == active.end;
+            assert!(is_in_step, "only its coordinator writes to an internal topic");
         }
+        Ok(())
     }
 }
 
 /// Clients of a coordinator do not understand the errors of a log.
-fn for_client(error: ApiError) -> ErrorCode {
+pub(crate) fn for_client(error: ApiError) -> ErrorCode {
     match error.code() {
         ErrorCode::NotLeaderOrFollower | ErrorCode::FencedLeaderEpoch | ErrorCode::KafkaStorageError => {
             ErrorCode::NotCoordinator

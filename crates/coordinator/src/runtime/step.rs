@@ -40,7 +40,7 @@ impl<'a> Step<'a> {
     }
 
     /// The number of records.
-    pub(super) fn written(&self) -> i64 {
+    pub(crate) fn written(&self) -> i64 {
         self.written
     }
 }

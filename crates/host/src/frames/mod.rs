@@ -135,6 +135,16 @@ impl Frames {
         Ok(())
     }
 
+    /// Whether the end of the stream has already arrived, close behind the frames given out so far.
+    pub async fn has_ended(&mut self) -> io::Result<bool> {
+        let returned = tokio::select! {
+            biased;
+            watched = self.watch() => watched.map(|()| true)?,
+            () = std::future::ready(()) => false,
+        };
+        Ok(returned && self.buffer.len() < SMALL)
+    }
+
     fn frame_end(&self) -> io::Result<Option<usize>> {
         let Some(length) = self.buffer.first_chunk().map(|length| u32::from_be_bytes(*length) as usize) else {
             return Ok(None);

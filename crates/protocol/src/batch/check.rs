@@ -148,8 +148,8 @@ fn check_header(records: &[u8], rules: &Rules) -> Result<Header, Rejection> {
     if header.producer.is_some_and(|producer| producer.first_sequence < 0) {
         return invalid("the batch has a producer id but a negative sequence number");
     }
-    if header.is_transactional() {
-        return Err(Rejection::new(ErrorCode::TransactionalIdAuthorizationFailed, "transactions are not supported"));
+    if header.is_transactional() && header.producer.is_none() {
+        return invalid("the batch is in a transaction, but has no producer id");
     }
     Ok(header)
 }

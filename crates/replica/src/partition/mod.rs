@@ -6,6 +6,7 @@ mod clean;
 mod follow;
 mod lead;
 mod read;
+mod transactions;
 mod write;
 
 use std::sync::{Arc, Weak};
@@ -19,6 +20,7 @@ use sortie_storage::{Log, LogGuard, Observer, ProducerSummary, Stump};
 pub(crate) use self::clean::cleaned;
 pub(crate) use self::lead::{Feed, Subscription};
 pub use self::read::{Bounds, Fetch, Fetched, Isolation};
+pub use self::transactions::{Closing, Pass, Stamp, Warrant};
 use self::write::Writers;
 pub use self::write::{Acks, Appended, Commit};
 use crate::Node;
@@ -69,6 +71,7 @@ struct Leading {
     announced: (Offset, Offset),
     /// Where the log's committed segments ended when retention last looked.
     retained_at: Offset,
+    positions: transactions::Positions,
 }
 
 pub(crate) fn not_leader() -> ApiError {
@@ -240,8 +243,8 @@ impl Role {
 
 impl Leading {
     fn new(decisions: Leader) -> Self {
-        let (links, writers, readers, senders, deleters, announced, retained_at) = Default::default();
-        Self { decisions, links, writers, readers, senders, deleters, announced, retained_at }
+        let (links, writers, readers, senders, deleters, announced, retained_at, positions) = Default::default();
+        Self { decisions, links, writers, readers, senders, deleters, announced, retained_at, positions }
     }
 
     fn wake_all(&mut self) {

@@ -5,9 +5,9 @@ use std::task::{Context, Poll, Waker};
 
 use sortie_protocol::batch::Checked;
 use sortie_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp};
-use sortie_storage::SequenceError;
+use sortie_storage::{LogGuard, SequenceError, Written};
 
-use super::{Partition, not_leader};
+use super::{Leading, Partition, Pass, not_leader};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Acks {
@@ -44,39 +44,39 @@ pub(super) struct Writers {
 impl Partition {
     /// With `epoch`, appends only in that leader epoch.
     pub fn append(&self, batch: &Checked, acks: Acks, epoch: Option<LeaderEpoch>) -> Result<Appended, ApiError> {
-        self.append_at(batch, acks, epoch, Timestamp(self.node.host.wall_ms()))
+        self.append_at(batch, acks, epoch, Timestamp(self.node.host.wall_ms()), None)
     }
 
-    /// The same, for a caller that has just read the clock.
+    /// The same, for a caller that has just read the clock. A transaction's first batch here needs a `pass`.
     pub fn append_at(
         &self,
         batch: &Checked,
         acks: Acks,
         epoch: Option<LeaderEpoch>,
         now: Timestamp,
+        pass: Option<&Pass>,
     ) -> Result<Appended, ApiError> {
         let state = &mut *self.state.lock();
         let (leader_epoch, inherited) = (state.epoch, state.policy.inherited_producers);
         let leading = self.leading(state, epoch).map_err(|_| not_leader())?;
-        if acks == Acks::All && !leading.decisions.has_min_insync() {
-            return Err(ApiError::new(
-                ErrorCode::NotEnoughReplicas,
-                "fewer replicas are in sync than min.insync.replicas",
-            ));
-        }
+        leading.check_replicas(acks)?;
         let mut log = self.log.lock();
-        let earlier = log.check_sequence(&batch.header, inherited).map_err(|error| {
+        let is_sequenced = batch.header.producer.is_some_and(|producer| producer.first_sequence >= 0);
+        let earlier = if is_sequenced { log.check_sequence(&batch.header, inherited) } else { Ok(None) };
+        let earlier = earlier.map_err(|error| {
             let code = match error {
                 SequenceError::StaleEpoch { .. } => ErrorCode::InvalidProducerEpoch,
                 SequenceError::OutOfOrder { .. } => ErrorCode::OutOfOrderSequenceNumber,
             };
             ApiError::new(code, error.to_string())
         })?;
-        let earlier = earlier.inspect(|at| tracing::debug!("a batch is a retry of offset {} of {}", at.base, self.id));
-        let written = earlier.unwrap_or_else(|| log.append_new(batch.header, &batch.bytes, leader_epoch, now));
-        leading.senders.fire();
-        let (base, end, max_timestamp) = (written.base, written.end(), written.max_timestamp);
-        Ok(Appended { leader_epoch, base, end, max_timestamp, log_start: log.start() })
+        if let Some(earlier) = earlier {
+            tracing::debug!("a batch is a retry of offset {} of {}", earlier.base, self.id);
+            return Ok(leading.appended(&log, earlier));
+        }
+        leading.admit(&mut log, &batch.header, pass, now)?;
+        let written = log.append_new(batch.header, &batch.bytes, leader_epoch, now);
+        Ok(leading.appended(&log, written))
     }
 
     /// Waits until all before `end` is committed. It fails if that does not happen within `epoch`.
@@ -106,6 +106,24 @@ impl Partition {
             writers.waiting.push((commit.acks, commit.end, cx.waker().clone()));
         }
         Poll::Pending
+    }
+}
+
+impl Leading {
+    pub(super) fn check_replicas(&self, acks: Acks) -> Result<(), ApiError> {
+        if acks == Acks::All && !self.decisions.has_min_insync() {
+            return Err(ApiError::new(
+                ErrorCode::NotEnoughReplicas,
+                "fewer replicas are in sync than min.insync.replicas",
+            ));
+        }
+        Ok(())
+    }
+
+    pub(super) fn appended(&mut self, log: &LogGuard, written: Written) -> Appended {
+        self.senders.fire();
+        let (base, end, max_timestamp) = (written.base, written.end(), written.max_timestamp);
+        Appended { leader_epoch: self.decisions.epoch(), base, end, max_timestamp, log_start: log.start() }
     }
 }
 

@@ -1,12 +1,13 @@
-//! ApiVersions: the requests and versions that this node serves.
-//!
-//! It names no features, since clients act on them: each is a promise of transactions or of a newer group protocol.
+//! ApiVersions: the requests and versions that this node serves, and from v3 the cluster's features.
 
 use sortie_protocol::ErrorCode;
-use sortie_protocol::messages::api_versions_response::ApiVersion;
+use sortie_protocol::messages::api_versions_response::{ApiVersion, FinalizedFeatureKey, SupportedFeatureKey};
 use sortie_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 
 use crate::api::{Context, served};
+
+/// Kafka's features, with the levels in force. Clients act on them: each level is a promise.
+const FEATURES: &[(&str, i16)] = &[("transaction.version", 2)];
 
 pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
     if let Err(code) = check(cx, &request) {
@@ -14,7 +15,21 @@ pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVers
     }
     let apis = served()
         .map(|api| ApiVersion::default().with_api_key(api.key).with_min_version(api.min).with_max_version(api.max));
-    ApiVersionsResponse::default().with_api_keys(apis.collect())
+    // Clients below v4 cannot read a range that starts at 0.
+    let supported = FEATURES.iter().filter(|_| cx.version >= 4);
+    let supported =
+        supported.map(|&(name, level)| SupportedFeatureKey::default().with_name(name.into()).with_max_version(level));
+    let finalized = FEATURES.iter().map(|&(name, level)| {
+        FinalizedFeatureKey::default()
+            .with_name(name.into())
+            .with_min_version_level(level)
+            .with_max_version_level(level)
+    });
+    ApiVersionsResponse::default()
+        .with_api_keys(apis.collect())
+        .with_supported_features(supported.collect())
+        .with_finalized_features(finalized.collect())
+        .with_finalized_features_epoch(cx.broker.replicas.image().version() as i64)
 }
 
 fn check(cx: &Context, request: &ApiVersionsRequest) -> Result<(), ErrorCode> {

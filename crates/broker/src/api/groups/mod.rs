@@ -7,13 +7,14 @@ mod heartbeat;
 mod join_group;
 mod leave_group;
 mod list_groups;
-mod offset_commit;
+pub(super) mod offset_commit;
 mod offset_delete;
 mod offset_fetch;
 mod sync_group;
 
 use sortie_protocol::{ErrorCode, StrBytes};
 
+pub(super) use self::find_coordinator::create_internal_topic;
 use super::Context;
 use super::admin::{create_topics, metadata};
 

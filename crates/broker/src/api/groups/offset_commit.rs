@@ -13,9 +13,18 @@ use sortie_protocol::messages::{OffsetCommitRequest, OffsetCommitResponse};
 use sortie_protocol::{ErrorCode, LeaderEpoch, Offset, TopicId};
 
 use super::Context;
+use crate::api::transactions::Enclosing;
+
+/// What differs between the requests that commit offsets.
+#[derive(Clone, Copy)]
+pub(in crate::api) struct Manner<'a> {
+    pub by_id: bool,
+    pub transaction: Option<Enclosing<'a>>,
+}
 
 pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> OffsetCommitResponse {
-    let mut errors = commit(cx, &request).await.into_iter().map(Result::err);
+    let manner = Manner { by_id: cx.version >= 10, transaction: None };
+    let mut errors = commit(cx, &request, manner).await.into_iter().map(Result::err);
     let topics = request.topics.iter().map(|named| {
         let partitions = named.partitions.iter().zip(&mut errors).map(|(partition, error)| {
             OffsetCommitResponsePartition::default()
@@ -35,46 +44,55 @@ pub(super) async fn handle(cx: &Context, request: OffsetCommitRequest) -> Offset
 /// A topic may just have been created, or deleted and created again, through another node. An offset that was stored
 /// for the old one would vanish with it (C4), so a name is believed only once the controller has confirmed the image.
 /// That happens while the offsets are replicated, and they are stored again in the rare case that it was wrong.
-async fn commit(cx: &Context, request: &OffsetCommitRequest) -> Vec<Result<(), ErrorCode>> {
+pub(in crate::api) async fn commit(
+    cx: &Context,
+    request: &OffsetCommitRequest,
+    manner: Manner<'_>,
+) -> Vec<Result<(), ErrorCode>> {
     let image = cx.broker.replicas.image();
-    if cx.version >= 10 && request.topics.iter().all(|named| is_known(cx, &image, named)) {
-        return attempt(cx, request, &image).await;
+    if manner.by_id && request.topics.iter().all(|named| is_known(manner, &image, named)) {
+        return attempt(cx, request, manner, &image).await;
     }
-    let (outcomes, current) = tokio::join!(biased; attempt(cx, request, &image), cx.broker.cluster.catch_up());
+    let (outcomes, current) = tokio::join!(biased; attempt(cx, request, manner, &image), cx.broker.cluster.catch_up());
     let Ok(current) = current else {
-        let unconfirmed = if cx.version >= 10 { Ok(()) } else { Err(ErrorCode::CoordinatorNotAvailable) };
+        let unconfirmed = if manner.by_id { Ok(()) } else { Err(ErrorCode::CoordinatorNotAvailable) };
         return outcomes.into_iter().map(|outcome| outcome.and(unconfirmed)).collect();
     };
-    let shape = |image, named| topic(cx, image, named).map(|topic| (topic.id, topic.partitions.len()));
+    let shape = |image, named| topic(manner, image, named).map(|topic| (topic.id, topic.partitions.len()));
     if request.topics.iter().all(|named| shape(&image, named) == shape(&current, named)) {
         return outcomes;
     }
     cx.broker.replicas.reach(&current).await;
-    attempt(cx, request, &current).await
+    attempt(cx, request, manner, &current).await
 }
 
-async fn attempt(cx: &Context, request: &OffsetCommitRequest, image: &Image) -> Vec<Result<(), ErrorCode>> {
+async fn attempt(
+    cx: &Context,
+    request: &OffsetCommitRequest,
+    manner: Manner<'_>,
+    image: &Image,
+) -> Vec<Result<(), ErrorCode>> {
     let retention = u64::try_from(request.retention_time_ms).ok().map(Duration::from_millis);
     let mut checked = Vec::new();
     for named in &request.topics {
-        let topic = topic(cx, image, named);
+        let topic = topic(manner, image, named);
         checked.extend(named.partitions.iter().map(|partition| check(cx, topic?, partition, retention)));
     }
-    let stored = store(cx, request, checked.iter().flatten().copied().collect()).await;
+    let stored = store(cx, request, manner, checked.iter().flatten().copied().collect()).await;
     checked.into_iter().map(|commit| commit.and(stored)).collect()
 }
 
-fn topic<'a>(cx: &Context, image: &'a Image, named: &OffsetCommitRequestTopic) -> Result<&'a Topic, ErrorCode> {
-    if cx.version >= 10 {
+fn topic<'a>(manner: Manner, image: &'a Image, named: &OffsetCommitRequestTopic) -> Result<&'a Topic, ErrorCode> {
+    if manner.by_id {
         image.topic(TopicId(named.topic_id)).ok_or(ErrorCode::UnknownTopicId)
     } else {
         image.topic_named(&named.name).ok_or(ErrorCode::UnknownTopicOrPartition)
     }
 }
 
-fn is_known(cx: &Context, image: &Image, named: &OffsetCommitRequestTopic) -> bool {
+fn is_known(manner: Manner, image: &Image, named: &OffsetCommitRequestTopic) -> bool {
     let has_all = |topic: &Topic| named.partitions.iter().all(|sent| topic.partition(sent.partition_index).is_some());
-    topic(cx, image, named).is_ok_and(has_all)
+    topic(manner, image, named).is_ok_and(has_all)
 }
 
 fn check<'a>(
@@ -99,11 +117,19 @@ fn check<'a>(
     })
 }
 
-async fn store(cx: &Context, request: &OffsetCommitRequest, commits: Vec<Commit<'_>>) -> Result<(), ErrorCode> {
+async fn store(
+    cx: &Context,
+    request: &OffsetCommitRequest,
+    manner: Manner<'_>,
+    commits: Vec<Commit<'_>>,
+) -> Result<(), ErrorCode> {
     if commits.is_empty() {
         return Ok(());
     }
     let who = Identity { member_id: &request.member_id, instance_id: request.group_instance_id.as_deref() };
+    if let Some(transaction) = manner.transaction {
+        return transaction.store(cx, &request.group_id, (who, request.generation_id_or_member_epoch), &commits).await;
+    }
     match cx.broker.groups.commit(&request.group_id, who, request.generation_id_or_member_epoch, &commits).await {
         Err(ErrorCode::GroupIdNotFound) if cx.version < 9 => Err(ErrorCode::IllegalGeneration),
         outcome => outcome,

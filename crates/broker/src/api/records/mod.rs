@@ -4,7 +4,6 @@ mod delete_records;
 mod describe_log_dirs;
 mod describe_producers;
 pub(crate) mod fetch;
-mod init_producer_id;
 mod list_offsets;
 mod offset_for_leader_epoch;
 pub(crate) mod produce;
@@ -23,7 +22,6 @@ pub(super) const STREAMED: &[Served] = &[
 
 requests! {
     list_offsets: ListOffsetsRequest, 1..=11;
-    init_producer_id: InitProducerIdRequest, 0..=5;
     offset_for_leader_epoch: OffsetForLeaderEpochRequest, 2..=4;
     delete_records: DeleteRecordsRequest, 0..=2;
     describe_log_dirs: DescribeLogDirsRequest, 1..=5;

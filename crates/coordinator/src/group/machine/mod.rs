@@ -30,6 +30,7 @@ pub(super) struct GroupMachine {
     groups: BTreeMap<String, Group>,
     /// The groups in which each producer has offsets pending.
     transactions: BTreeMap<ProducerId, BTreeSet<String>>,
+    pub(super) senders: transactions::Senders,
     /// By group.
     timers: Timers,
     /// When to look for what has expired. `None` while there are no groups.
@@ -61,6 +62,7 @@ impl GroupMachine {
         Self {
             groups: BTreeMap::new(),
             transactions: BTreeMap::new(),
+            senders: Default::default(),
             timers: Timers::default(),
             next_sweep: None,
             clock: Clock::new(settings.offsets_retention),

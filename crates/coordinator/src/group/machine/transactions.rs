@@ -1,5 +1,8 @@
 //! Offsets that are committed in transactions. They reach the machine only by way of its log, live as on a load.
 
+use std::collections::BTreeMap;
+
+use sortie_host::Instant;
 use sortie_protocol::batch::{Builder, Checked, Codec, Marker, Producer};
 use sortie_protocol::{ErrorCode, ProducerId};
 
@@ -7,6 +10,35 @@ use super::GroupMachine;
 use crate::group::record::Record;
 use crate::group::{Commit, Identity};
 use crate::runtime::{Malformed, Step};
+
+/// When the newest connection was opened on which each producer of the older protocol has committed offsets (T2).
+#[derive(Default)]
+pub(in crate::group) struct Senders {
+    newest: BTreeMap<ProducerId, Instant>,
+    /// Nothing is known of what producers did before this.
+    forgotten_at: Option<Instant>,
+}
+
+impl Senders {
+    const MOST: usize = 16 << 10;
+
+    pub(in crate::group) fn check(
+        &mut self,
+        producer: ProducerId,
+        connected_at: Instant,
+        taken_over_at: Option<Instant>,
+        now: Instant,
+    ) -> Result<(), ErrorCode> {
+        if Some(connected_at) < self.newest.get(&producer).copied().or(self.forgotten_at.max(taken_over_at)) {
+            return Err(crate::SUPERSEDED);
+        }
+        if self.newest.len() >= Self::MOST {
+            *self = Self { newest: BTreeMap::new(), forgotten_at: Some(now) };
+        }
+        self.newest.insert(producer, connected_at);
+        Ok(())
+    }
+}
 
 impl GroupMachine {
     /// The batch that commits these offsets in the producer's transaction, if the member may.

@@ -1,6 +1,7 @@
 //! Produce: checks and appends each partition's batch, and then waits for them to be acknowledged.
 
 mod checks;
+mod passes;
 mod setbacks;
 
 use std::ops::RangeInclusive;
@@ -12,15 +13,17 @@ use bytes::Bytes;
 use smallvec::SmallVec;
 use sortie_host::{Instant, Output};
 use sortie_protocol::batch::{Checked, Header, Rules};
+use sortie_protocol::messages::produce_request::TopicProduceData;
 use sortie_protocol::messages::produce_response::{
     BatchIndexAndErrorMessage, NodeEndpoint, PartitionProduceResponse, TopicProduceResponse,
 };
 use sortie_protocol::messages::{ProduceRequest, ProduceResponse, TopicName};
 use sortie_protocol::wire::{self, Decoded, Head};
 use sortie_protocol::{ApiError, BrokerId, ErrorCode, PartitionId, Timestamp};
-use sortie_replica::{Acks, Appended, Commit, LocalTopic, Partition};
+use sortie_replica::{Acks, Appended, Commit, LocalTopic, Partition, Pass};
 
 use self::checks::Checks;
+use self::passes::Passes;
 use self::setbacks::Place;
 pub(crate) use self::setbacks::Setbacks;
 use super::{Context, is, respond};
@@ -61,14 +64,17 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
         response: ProduceResponse::default(),
         commits: SmallVec::new(),
     };
+    let passes = match &request.transactional_id {
+        Some(id) => Box::pin(Passes::ask(cx, id, &request)).await,
+        None => Passes::default(),
+    };
     let now = Timestamp(host.wall_ms());
     let mut checks = Checks::new(cx, now, size);
     waiting.response.responses.reserve_exact(request.topic_data.len());
 
     for (topic_at, wanted) in (0..).zip(&request.topic_data) {
-        let topic = cx.topic(&wanted.name, (head.version >= 13).then_some(wanted.topic_id));
-        let name = topic.as_ref().map_or_else(|_| wanted.name.to_string().into(), |topic| topic.name.clone());
-        let target = target(topic, request.acks, head.version);
+        let target = target(cx, wanted, request.acks);
+        let name = target.as_ref().map_or_else(|_| wanted.name.to_string().into(), |(topic, ..)| topic.name.clone());
         let mut results = Vec::with_capacity(wanted.partition_data.len());
         waiting.commits.reserve(wanted.partition_data.len());
 
@@ -81,10 +87,11 @@ pub(crate) async fn append(cx: &Context, head: Head, frame: Bytes) -> Result<Opt
                     result.record_errors = rejection.records.into_iter().map(record_error).collect();
                     rejection.error
                 })?;
+                let pass = passes.get(&batch.header, partition.id(), head.version)?;
                 cx.broker.replicas.room().await;
-                let appended = match partition.append_at(&batch, *acks, None, now) {
+                let appended = match partition.append_at(&batch, *acks, None, now, pass) {
                     Err(error) if error.code() == ErrorCode::OutOfOrderSequenceNumber => {
-                        Box::pin(append_after_gap(cx, partition, &batch, *acks)).await?
+                        Box::pin(append_after_gap(cx, partition, &batch, *acks, now, pass)).await?
                     }
                     appended => appended?,
                 };
@@ -126,6 +133,8 @@ async fn append_after_gap(
     partition: &Partition,
     batch: &Checked,
     acks: Acks,
+    now: Timestamp,
+    pass: Option<&Pass>,
 ) -> Result<Appended, ApiError> {
     let epoch = partition.bounds(None)?.leader_epoch;
     if cx.setbacks.explain(&batch.header, partition.id().index, epoch) {
@@ -134,15 +143,11 @@ async fn append_after_gap(
     }
     // A leader that does not yet know that it was deposed sees a gap where the producer wrote to its successor (R14).
     partition.confirm_leadership(epoch).await?;
-    partition.append(batch, acks, Some(epoch))
+    partition.append_at(batch, acks, Some(epoch), now, pass)
 }
 
-fn target(
-    topic: Result<Arc<LocalTopic>, ApiError>,
-    acks: i16,
-    version: i16,
-) -> Result<(Arc<LocalTopic>, Acks, Rules), ApiError> {
-    let topic = topic?;
+fn target(cx: &Context, wanted: &TopicProduceData, acks: i16) -> Result<(Arc<LocalTopic>, Acks, Rules), ApiError> {
+    let topic = cx.topic(&wanted.name, (cx.version >= 13).then_some(wanted.topic_id))?;
     let acks = match acks {
         -1 => Acks::All,
         0 | 1 => Acks::Leader,
@@ -154,7 +159,7 @@ fn target(
             "only the cluster itself writes to an internal topic",
         ));
     }
-    let rules = topic.config.batch_rules(version);
+    let rules = topic.config.batch_rules(cx.version);
     Ok((topic, acks, rules))
 }
 
