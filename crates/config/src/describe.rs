@@ -5,7 +5,7 @@ use sortie_protocol::BrokerId;
 use crate::kind::{ConfigType, INT, Kind, count};
 use crate::layers::{HINTS, LIVE};
 use crate::table::Row;
-use crate::{GroupConfig, Layers, Overrides, group, node, topic};
+use crate::{GroupConfig, Layers, Overrides, Settings, group, node, topic};
 
 const HINT_HELP: &str = "Hint. It tunes a part that only Kafka has.";
 /// Kafka takes these defaults from other settings, such as `log.retention.hours`, and lists no synonym for them.
@@ -111,9 +111,7 @@ impl Layers<'_> {
     }
 
     fn synonyms<T>(&self, name: &'static str, row: &Row<T>, started: &T) -> Vec<Synonym> {
-        let started = Some((row.load)(started)).filter(|value| value != row.default);
-        let started = started.map(|value| Synonym { name, value, source: Source::Started });
-        self.changed(name).into_iter().chain(started).chain(default(name, row)).collect()
+        self.changed(name).into_iter().chain(at_start(name, row, started)).chain(default(name, row)).collect()
     }
 
     fn changed(&self, name: &'static str) -> Vec<Synonym> {
@@ -124,11 +122,14 @@ impl Layers<'_> {
 }
 
 impl GroupConfig {
-    pub fn describe(overrides: &Overrides, wanted: Wanted) -> Vec<Described> {
+    pub fn describe(overrides: &Overrides, started: &Settings, wanted: Wanted) -> Vec<Described> {
         let is_listed = |name| !group::UNLISTED.contains(&name) || overrides.contains_key(name);
         sorted(group::ROWS.iter().filter(|row| is_listed(row.name) && wanted(row.name)).map(|row| {
+            let inherited = node::ROWS.iter().find(|it| Some(it.name) == row.node_name);
+            let inherited = inherited.and_then(|it| at_start(it.name, it, started));
             let default = row.node_name.and_then(|name| default(name, row));
-            Described::of(row.name, row, own(row, overrides, Source::Group).into_iter().chain(default).collect())
+            let synonyms = [own(row, overrides, Source::Group), inherited, default];
+            Described::of(row.name, row, synonyms.into_iter().flatten().collect())
         }))
     }
 }
@@ -156,6 +157,11 @@ impl Described {
 
 fn own<T>(row: &Row<T>, overrides: &Overrides, source: Source) -> Option<Synonym> {
     Some(Synonym { name: row.name, value: row.kind.shown(overrides.get(row.name)?), source })
+}
+
+fn at_start<T>(name: &'static str, row: &Row<T>, started: &T) -> Option<Synonym> {
+    let value = Some((row.load)(started)).filter(|value| value != row.default)?;
+    Some(Synonym { name, value, source: Source::Started })
 }
 
 fn default<T>(name: &'static str, row: &Row<T>) -> Option<Synonym> {

@@ -1,6 +1,7 @@
-//! The table of group settings: every name that Kafka 4.4 has, with the bounds of a Kafka broker on its defaults.
+//! The table of group settings: every name that Kafka 4.4 has.
 //!
-//! All are for kinds of group that are not served, so they are only checked and kept.
+//! Those for share and streams groups, which are not served, are only checked and kept. They have the bounds of a Kafka
+//! broker on its defaults.
 
 use std::time::Duration;
 
@@ -16,14 +17,14 @@ table! {
     pub struct GroupConfig in ROWS {
         /// How long a member of a consumer-protocol group may be silent.
         consumer_session_timeout: Duration, "consumer.session.timeout.ms" or "group.consumer.session.timeout.ms"
-            = "45000", millis(45_000, 60_000);
-        /// How often such a member reports.
+            = "45000", millis(1, INT);
+        /// How often such a member reports. Unless this or the node's setting is given, that is only the longest interval.
         consumer_heartbeat_interval: Duration, "consumer.heartbeat.interval.ms"
-            or "group.consumer.heartbeat.interval.ms" = "5000", millis(5000, 15_000);
+            or "group.consumer.heartbeat.interval.ms" = "5000", millis(1, INT);
         /// The shortest time between two assignments of such a group.
         consumer_assignment_interval: Duration, "consumer.assignment.interval.ms"
-            or "group.consumer.assignment.interval.ms" = "1000", millis(0, 15_000);
-        /// Whether those are worked out on another thread.
+            or "group.consumer.assignment.interval.ms" = "1000", millis(0, INT);
+        /// Hint. Kafka can work those out on another thread.
         consumer_assignor_offload: bool, "consumer.assignor.offload.enable" or "group.consumer.assignor.offload.enable"
             = "true", Kind::Bool;
 

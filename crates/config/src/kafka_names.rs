@@ -65,6 +65,8 @@ const TUNING: &[&str] = &[
     "add.partitions.to.txn.retry.backoff.ms",
     "background.threads",
     "fetch.purgatory.purge.interval.requests",
+    "group.consumer.assignor.offload.enable",
+    "group.consumer.regex.refresh.interval.ms",
     "group.coordinator.append.linger.ms",
     "group.coordinator.threads",
     "log.cleaner.io.buffer.load.factor",

@@ -1,6 +1,7 @@
 //! The tables of node, topic and group settings. Each row gives a setting's name, type, default and help once; flags,
 //! variables, file keys, validation and the reference page all come from it. This crate does no I/O.
 
+mod consumer;
 mod describe;
 mod group;
 mod kafka_names;
@@ -13,6 +14,7 @@ mod sources;
 mod table;
 mod topic;
 
+pub use consumer::{ConsumerTiming, Migration};
 pub use describe::{Described, Source, Synonym, Wanted};
 pub use group::GroupConfig;
 pub use kind::{ConfigType, items, quoted};

@@ -4,9 +4,10 @@ use std::fmt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::TopicConfig;
+use crate::consumer::MIGRATION;
 use crate::kind::{INT, Kind, LONG, bytes, count, millis, minutes};
 use crate::table::table;
+use crate::{Migration, TopicConfig};
 
 const KIB: i64 = 1 << 10;
 const MIB: i64 = 1 << 20;
@@ -61,14 +62,42 @@ table! {
         /// How long a follower may stay behind before it leaves the in-sync replicas.
         replica_lag_time_max: Duration, "replica.lag.time.max.ms" = "10000", millis(1, INT);
 
-        /// The shortest session timeout that a group member may ask for.
+        /// The shortest session timeout that a member of a classic group may ask for.
         group_min_session_timeout: Duration, "group.min.session.timeout.ms" = "6000", millis(0, INT);
-        /// The longest session timeout that a group member may ask for.
+        /// The longest session timeout that a member of a classic group may ask for.
         group_max_session_timeout: Duration, "group.max.session.timeout.ms" = "1800000", millis(0, INT);
-        /// How long an empty group waits for more members before its first assignment.
+        /// How long an empty classic group waits for more members before its first assignment.
         group_initial_rebalance_delay: Duration, "group.initial.rebalance.delay.ms" = "3000", millis(0, INT);
-        /// The most members that a group may have.
+        /// The most members that a classic group may have.
         group_max_size: usize, "group.max.size" = "2147483647", count(1, INT);
+        /// The most members that a group under the consumer protocol may have.
+        consumer_max_size: usize, "group.consumer.max.size" = "2147483647", count(1, INT);
+        /// The assignors that such members may ask for. The first is the default.
+        consumer_assignors: Vec<String>, "group.consumer.assignors" = "uniform,range",
+            Kind::ListOf(&["uniform", "range"]);
+        /// Whether a group with members may change from the classic protocol to the consumer protocol, and back.
+        consumer_migration: Migration, "group.consumer.migration.policy" = "bidirectional", MIGRATION;
+        /// How long a member under the consumer protocol may be silent.
+        consumer_session_timeout: Duration, "group.consumer.session.timeout.ms" = "45000", millis(1, INT);
+        /// The least that a group's own setting may make that.
+        consumer_min_session_timeout: Duration, "group.consumer.min.session.timeout.ms" = "45000", millis(1, INT);
+        /// The most that a group's own setting may make that.
+        consumer_max_session_timeout: Duration, "group.consumer.max.session.timeout.ms" = "60000", millis(1, INT);
+        /// How often such a member reports. 0 means every second, up to every five in a large group, and sooner while
+        /// it waits for partitions.
+        consumer_heartbeat_interval: Option<Duration>, "group.consumer.heartbeat.interval.ms" = "0",
+            millis(0, INT).unlimited_at(0);
+        /// The least that a group's own setting may make that.
+        consumer_min_heartbeat_interval: Duration, "group.consumer.min.heartbeat.interval.ms" = "5000", millis(1, INT);
+        /// The most that a group's own setting may make that.
+        consumer_max_heartbeat_interval: Duration, "group.consumer.max.heartbeat.interval.ms" = "15000", millis(1, INT);
+        /// The shortest time between two assignments of such a group.
+        consumer_assignment_interval: Duration, "group.consumer.assignment.interval.ms" = "1000", millis(0, INT);
+        /// The least that a group's own setting may make that.
+        consumer_min_assignment_interval: Duration, "group.consumer.min.assignment.interval.ms" = "0", millis(0, INT);
+        /// The most that a group's own setting may make that.
+        consumer_max_assignment_interval: Duration, "group.consumer.max.assignment.interval.ms" = "15000",
+            millis(0, INT);
         /// The memory for the groups and committed offsets that one node coordinates. New groups are refused once three
         /// quarters of it are used.
         group_memory_bytes: usize, "group.memory.bytes" = "1073741824", bytes(64 * KIB, LONG);
@@ -163,6 +192,7 @@ impl Settings {
         {
             return Err(format!("peers lists {twice} twice; give each node's peer address once"));
         }
+        self.check_consumer()?;
         self.topic_defaults.check()
     }
 }

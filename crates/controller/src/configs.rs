@@ -1,7 +1,7 @@
 //! Changing settings while the cluster runs, with Kafka's checks and error codes.
 
 use serde::{Deserialize, Serialize};
-use sortie_config::{GroupConfig, Layers, Overrides, Table, TopicConfig, items, quoted};
+use sortie_config::{Layers, Overrides, Table, TopicConfig, items, quoted};
 use sortie_metadata::{Record, Scope, Topic, TopicSettings};
 use sortie_protocol::{ApiError, ErrorCode};
 
@@ -137,7 +137,7 @@ impl Decision<'_> {
                 let message = format!("at most {MAX_GROUPS} groups may have settings; delete those of another first");
                 return Err(ApiError::new(ErrorCode::PolicyViolation, message));
             }
-            Scope::Group(_) => _ = GroupConfig::with(&new)?,
+            Scope::Group(_) => self.settings.check_group(&new)?,
         }
         if !validate_only && new != *old {
             self.record(Record::SetConfigs(scope.clone(), new));

@@ -7,8 +7,9 @@ mod runtime;
 mod transaction;
 
 pub use group::{
-    Admission, Assigned, Commit, Committed, Description, Generation, Groups, Identity, Join, Listing,
-    MemberDescription, Offsets, Protocol, State, Subscription, SyncUp, TopicOffsets,
+    Admission, Assigned, Beat, Cause, Commit, Committed, ConsumerDescription, ConsumerMember, Description, Ending,
+    Generation, Groups, Identity, Join, Kind, Listing, MemberDescription, Offsets, Protocol, Rebalance, Standing,
+    State, Subscription, SyncUp, TopicOffsets, Trigger,
 };
 pub use pattern::Pattern;
 pub use runtime::partition_for;

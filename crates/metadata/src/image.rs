@@ -152,6 +152,12 @@ impl Image {
         self.deleted.back().map_or(ProducerId(0), |&(_, next)| next)
     }
 
+    /// Whether the same topics are there, each as large. Quick for images that are related.
+    pub fn has_topics_of(&self, other: &Image) -> bool {
+        // A topic only grows, so an equal total means that none has.
+        self.partition_count == other.partition_count && self.by_name.diff(&other.by_name).next().is_none()
+    }
+
     /// Every partition that was added or removed, or whose state or topic settings may differ, in order.
     pub fn changed_since(&self, older: &Image) -> Vec<PartitionId> {
         let mut changed = Vec::new();

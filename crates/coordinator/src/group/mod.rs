@@ -1,7 +1,11 @@
 //! The group coordinator, as request handlers see it.
 
+mod alarm;
 mod classic;
+mod consumer;
 mod description;
+mod fields;
+mod history;
 mod machine;
 mod offsets;
 mod record;
@@ -12,18 +16,20 @@ mod transactional;
 
 use std::sync::Arc;
 
-use futures_util::future::{join_all, try_join_all};
 use sortie_config::Settings;
 use sortie_host::Host;
-use sortie_protocol::{BrokerId, ErrorCode};
+use sortie_protocol::{ApiError, BrokerId, ErrorCode};
 use sortie_replica::Replicas;
 
 use crate::runtime::{Memory, Runtime, Shard, Step};
 use classic::Pending;
-pub use description::{Description, Listing, MemberDescription, State};
+pub use description::{ConsumerDescription, ConsumerMember, Description, Kind, Listing, MemberDescription, State};
+pub use history::{Cause, Ending, Rebalance, Trigger};
 use machine::GroupMachine;
 pub use offsets::{Committed, Offsets, TopicOffsets};
-pub use request::{Admission, Assigned, Commit, Generation, Identity, Join, Protocol, Subscription, SyncUp};
+pub use request::{
+    Admission, Assigned, Beat, Commit, Generation, Identity, Join, Protocol, Standing, Subscription, SyncUp,
+};
 
 /// Coordinates the groups whose partitions of the offsets topic this node leads. Cheap to clone.
 #[derive(Clone)]
@@ -31,8 +37,29 @@ pub struct Groups(Arc<Runtime<GroupMachine>>);
 
 impl Groups {
     pub fn start(host: Host, settings: Arc<Settings>, replicas: Replicas, me: BrokerId) -> Self {
-        let memory = Memory::default();
-        Self(Arc::new(Runtime::start(host, replicas, me, move || GroupMachine::new(settings.clone(), &memory))))
+        let (memory, images) = (Memory::default(), replicas.clone());
+        let blank = move || {
+            let images = images.clone();
+            GroupMachine::new(settings.clone(), &memory, move || images.image())
+        };
+        Self(Arc::new(Runtime::start(host, replicas, me, blank)))
+    }
+
+    /// A heartbeat of the consumer protocol. A member that heard of a partition before the log had it could share it
+    /// with whomever the next coordinator chose.
+    pub async fn beat(&self, group: &str, beat: Beat<'_>) -> Result<Standing, ApiError> {
+        let elsewhere = |code: ErrorCode| ApiError::new(code, "this node cannot coordinate the group just now");
+        let shard = self.0.shard(group).await.map_err(elsewhere)?;
+        if let Err(code) = shard.writable() {
+            _ = shard.decide(|machine, step| {
+                machine.keep_alive(group, beat.who, step);
+                Ok(())
+            });
+            return Err(elsewhere(code));
+        }
+        let standing = shard.decide(|machine, step| Ok(machine.beat(group, &beat, step))).map_err(elsewhere)?;
+        shard.committed().await.map_err(elsewhere)?;
+        standing
     }
 
     /// Waits for the rebalance, if there is one, to gather its members.
@@ -68,26 +95,34 @@ impl Groups {
         Ok(outcomes)
     }
 
-    /// Stores all of the offsets or none. A generation below 0 is a commit from outside the group.
+    /// Stores all of the offsets or none. A generation below 0 is a commit from outside the group. A member of the
+    /// consumer protocol needs a request that `knows_epochs`, to be told when its epoch is stale.
     pub async fn commit(
         &self,
         group: &str,
         who: Identity<'_>,
         generation: i32,
+        knows_epochs: bool,
         commits: &[Commit<'_>],
     ) -> Result<(), ErrorCode> {
         let shard = self.0.shard(group).await?;
         shard.writable()?;
-        let outcome =
-            shard.decide(|machine, step| machine.commit(group, who, generation, &surviving(&shard, commits), step));
+        let outcome = shard.decide(|machine, step| {
+            if !knows_epochs && machine.consumer(group).is_some_and(|group| group.has_native(who.member_id)) {
+                return Err(ErrorCode::UnsupportedVersion);
+            }
+            machine.commit(group, who, generation, &surviving(&shard, commits), step)
+        });
         shard.committed().await?;
         outcome
     }
 
     /// Lets `read` look at the group's offsets. If `stable`, they are certain to be the latest in the cluster (R14).
+    /// A consumer group checks the member id and epoch, if there are any.
     pub async fn offsets<T>(
         &self,
         group: &str,
+        (member_id, epoch): (Option<&str>, i32),
         stable: bool,
         read: impl FnOnce(&Offsets) -> T,
     ) -> Result<T, ErrorCode> {
@@ -95,33 +130,38 @@ impl Groups {
         if stable {
             shard.confirm_leadership().await?;
         }
-        let found = shard.decide(|machine, _| Ok(read(machine.offsets(group))))?;
+        let found = shard.decide(|machine, _| {
+            machine.consumer(group).map_or(Ok(()), |group| group.admit_fetch(member_id, epoch))?;
+            Ok(read(machine.offsets(group)))
+        });
         shard.committed().await?;
-        Ok(found)
+        found
     }
 
     /// The groups that this node coordinates, if their state is `wanted`.
     pub async fn list(&self, wanted: impl Fn(State) -> bool) -> Result<Vec<Listing>, ErrorCode> {
-        let list = async |shard: Arc<Shard<GroupMachine>>| {
-            shard.ready().await?;
-            let found = shard.decide(|machine, _| Ok(machine.list(&wanted)))?;
-            shard.committed().await.map(|()| found)
-        };
-        let lists = self.0.shards().into_iter().map(list).map(|list| async {
-            // Another node now lists those.
-            list.await.or_else(|error| if error == ErrorCode::NotCoordinator { Ok(Vec::new()) } else { Err(error) })
-        });
-        Ok(try_join_all(lists).await?.into_iter().flatten().collect())
+        self.0.gather(|machine| machine.list(&wanted)).await
     }
 
-    /// Returns an outcome for each of `groups`, as [`Self::delete`] does.
+    /// Returns an outcome for each of `groups`, as [`Self::delete`] does. A group under the consumer protocol is
+    /// `InconsistentGroupProtocol`.
     pub async fn describe(&self, groups: &[&str]) -> Vec<Result<Description, ErrorCode>> {
-        self.each(groups, |_| Ok(()), |machine, group, _| machine.describe(group)).await
+        self.0.each(groups, |_| Ok(()), |machine, group, _| machine.describe(group)).await
+    }
+
+    /// The same, the other way round.
+    pub async fn describe_consumer(&self, groups: &[&str]) -> Vec<Result<ConsumerDescription, ErrorCode>> {
+        self.0.each(groups, |_| Ok(()), |machine, group, _| machine.describe_consumer(group)).await
+    }
+
+    /// The latest that this coordinator has seen, oldest first.
+    pub async fn rebalances(&self, group: &str) -> Result<Vec<Rebalance>, ErrorCode> {
+        self.0.shard(group).await?.decide(|machine, _| machine.rebalances(group))
     }
 
     /// Deletes those that are empty, with their offsets.
     pub async fn delete(&self, groups: &[&str]) -> Vec<Result<(), ErrorCode>> {
-        self.each(groups, Shard::writable, GroupMachine::delete).await
+        self.0.each(groups, Shard::writable, GroupMachine::delete).await
     }
 
     /// Returns an outcome for each of these topics and partitions.
@@ -135,32 +175,6 @@ impl Groups {
         let outcome = shard.decide(|machine, step| machine.delete_offsets(group, partitions, step));
         shard.committed().await?;
         outcome
-    }
-
-    /// Decides for each group in turn, and waits once for each shard, however many of them it holds.
-    async fn each<T>(
-        &self,
-        groups: &[&str],
-        check: fn(&Shard<GroupMachine>) -> Result<(), ErrorCode>,
-        decision: fn(&mut GroupMachine, &str, &mut Step) -> Result<T, ErrorCode>,
-    ) -> Vec<Result<T, ErrorCode>> {
-        let shards = self.0.sort(groups);
-        let decided = shards.iter().map(|(shard, places)| async move {
-            shard.ready().await?;
-            check(shard)?;
-            let decide = |&place: &usize| shard.decide(|machine, step| decision(machine, groups[place], step));
-            let outcomes = Vec::from_iter(places.iter().map(decide));
-            shard.committed().await.map(|()| outcomes)
-        });
-        let decided = join_all(Vec::from_iter(decided)).await;
-        let mut all = Vec::from_iter(groups.iter().map(|_| Err(ErrorCode::NotCoordinator)));
-        for ((_, places), outcomes) in shards.iter().zip(decided) {
-            match outcomes {
-                Ok(outcomes) => places.iter().zip(outcomes).for_each(|(&place, outcome)| all[place] = outcome),
-                Err(error) => places.iter().for_each(|&place| all[place] = Err(error)),
-            }
-        }
-        all
     }
 
     /// A request whose answer may come from another member's request, or from a deadline.

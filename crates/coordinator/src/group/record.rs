@@ -1,11 +1,12 @@
-//! The records of `__consumer_offsets`. They are in Kafka's format, because lag monitors read the topic.
+//! Offsets and classic groups in `__consumer_offsets`. They are in Kafka's format, because lag monitors read the topic.
 
 use std::time::Duration;
 
-use bytes::{Buf, BufMut, TryGetError};
+use bytes::{Buf, BufMut};
 use sortie_protocol::{LeaderEpoch, Offset, Timestamp, TopicId, Uuid};
 
 use super::Commit;
+use super::fields::{Reader, Writer};
 use crate::runtime::{Malformed, Step};
 
 /// A key's strings have 16-bit lengths.
@@ -108,19 +109,11 @@ impl<'a> Record<'a> {
 /// Every version of a consumer's subscription starts with the version and the topics.
 pub(super) fn subscribed_topics(subscription: &[u8]) -> Result<Vec<&str>, Malformed> {
     let mut fields = Reader(subscription);
-    match (fields.0.try_get_i16()?, fields.0.try_get_i32()?) {
-        (0.., count @ 0..) => (0..count).map(|_| fields.string()).collect(),
-        _ => Err(Malformed),
-    }
+    fields.embedded_version()?;
+    fields.array(Reader::string)
 }
 
-struct Writer(Vec<u8>);
-
 impl Writer {
-    fn new() -> Self {
-        Self(Vec::with_capacity(128))
-    }
-
     fn offset_key(&mut self, group: &str, topic: &str, partition: i32) {
         self.0.put_i16(OFFSET_KEY);
         self.string(Some(group));
@@ -137,7 +130,7 @@ impl Writer {
         self.0.put_i16(OFFSET_VALUE);
         self.0.put_i64(commit.offset.0);
         self.0.put_i32(LeaderEpoch::to_wire(commit.leader_epoch));
-        self.compact_string(commit.metadata);
+        self.compact(commit.metadata.as_bytes());
         self.0.put_i64(at.0);
         self.0.put_u8(1 + u8::from(commit.retention.is_some()));
         self.0.put_slice(&TOPIC_ID_TAG);
@@ -167,30 +160,7 @@ impl Writer {
             self.bytes(member.assignment);
         }
     }
-
-    fn string(&mut self, string: Option<&str>) {
-        let length = string.map_or(Ok(-1), |string| i16::try_from(string.len()));
-        self.0.put_i16(length.expect("longer strings are refused on the way in"));
-        self.0.put_slice(string.unwrap_or_default().as_bytes());
-    }
-
-    fn compact_string(&mut self, string: &str) {
-        let mut length = string.len() + 1;
-        while length >= 0x80 {
-            self.0.put_u8(length as u8 | 0x80);
-            length >>= 7;
-        }
-        self.0.put_u8(length as u8);
-        self.0.put_slice(string.as_bytes());
-    }
-
-    fn bytes(&mut self, bytes: &[u8]) {
-        self.0.put_i32(bytes.len() as i32);
-        self.0.put_slice(bytes);
-    }
 }
-
-struct Reader<'a>(&'a [u8]);
 
 impl<'a> Reader<'a> {
     fn offset_value(&mut self, topic: &'a str, partition: i32) -> Result<(Commit<'a>, Timestamp), Malformed> {
@@ -233,48 +203,5 @@ impl<'a> Reader<'a> {
             subscription: self.bytes()?,
             assignment: self.bytes()?,
         })
-    }
-
-    fn string(&mut self) -> Result<&'a str, Malformed> {
-        self.nullable_string()?.ok_or(Malformed)
-    }
-
-    fn nullable_string(&mut self) -> Result<Option<&'a str>, Malformed> {
-        usize::try_from(self.0.try_get_i16()?).ok().map(|length| self.text(length)).transpose()
-    }
-
-    fn compact_string(&mut self) -> Result<&'a str, Malformed> {
-        let mut length = 0_usize;
-        for shift in [0, 7, 14] {
-            let byte = self.0.try_get_u8()?;
-            length |= usize::from(byte & 0x7f) << shift;
-            if byte < 0x80 {
-                return self.text(length.checked_sub(1).ok_or(Malformed)?);
-            }
-        }
-        Err(Malformed)
-    }
-
-    fn text(&mut self, length: usize) -> Result<&'a str, Malformed> {
-        str::from_utf8(self.take(length)?).map_err(|_| Malformed)
-    }
-
-    fn bytes(&mut self) -> Result<&'a [u8], Malformed> {
-        let length = self.0.try_get_u32()?;
-        self.take(length as usize)
-    }
-
-    fn exactly(&mut self, expected: &[u8]) -> Result<(), Malformed> {
-        if self.take(expected.len())? == expected { Ok(()) } else { Err(Malformed) }
-    }
-
-    fn take(&mut self, length: usize) -> Result<&'a [u8], Malformed> {
-        self.0.split_off(..length).ok_or(Malformed)
-    }
-}
-
-impl From<TryGetError> for Malformed {
-    fn from(_: TryGetError) -> Self {
-        Self
     }
 }

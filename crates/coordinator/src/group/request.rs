@@ -1,10 +1,11 @@
 //! What members ask of their group and what they are told, free of request versions.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
-use sortie_protocol::{LeaderEpoch, Offset, TopicId, Uuid};
+use sortie_protocol::{LeaderEpoch, Offset, PartitionId, TopicId, Uuid};
 
 /// Who a request claims to come from.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,6 +32,8 @@ pub struct Join<'a> {
     pub can_fetch_id: bool,
     /// The client can be told that it leads but need not assign (KIP-814).
     pub can_skip_assignment: bool,
+    /// Why it joins, in the client's words.
+    pub reason: Option<&'a str>,
 }
 
 /// A way of assigning work that a member supports, and what the leader needs to know to use it.
@@ -84,6 +87,33 @@ pub struct Assigned {
     pub assignment: Bytes,
 }
 
+/// A heartbeat of the consumer protocol. What is `None` has not changed.
+#[derive(Clone, Debug)]
+pub struct Beat<'a> {
+    pub who: Identity<'a>,
+    /// 0 joins, -1 leaves, and -2 is a static member that will be back.
+    pub epoch: i32,
+    pub client_id: &'a str,
+    pub client_host: IpAddr,
+    pub rack: Option<&'a str>,
+    pub rebalance_timeout: Option<Duration>,
+    pub topics: Option<Vec<&'a str>>,
+    /// An empty one ends a subscription by pattern.
+    pub pattern: Option<&'a str>,
+    pub assignor: Option<&'a str>,
+    pub owned: Option<BTreeSet<PartitionId>>,
+}
+
+/// The answer to a [`Beat`].
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub epoch: i32,
+    /// Until the next heartbeat.
+    pub interval: Duration,
+    /// All that it may own, in order. `None` if the member knows already.
+    pub assignment: Option<Vec<PartitionId>>,
+}
+
 /// One partition's offset.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Commit<'a> {
@@ -95,4 +125,9 @@ pub struct Commit<'a> {
     pub metadata: &'a str,
     /// Old clients may say how long to keep it, in place of `offsets.retention.minutes`.
     pub retention: Option<Duration>,
+}
+
+/// The way that Java prints an address.
+pub(super) fn host_name(address: IpAddr) -> String {
+    format!("/{address}")
 }

@@ -7,7 +7,7 @@ use sortie_protocol::messages::{ApiVersionsRequest, ApiVersionsResponse};
 use crate::api::{Context, served};
 
 /// Kafka's features, with the levels in force. Clients act on them: each level is a promise.
-const FEATURES: &[(&str, i16)] = &[("transaction.version", 2)];
+const FEATURES: &[(&str, i16)] = &[("group.version", 1), ("transaction.version", 2)];
 
 pub(super) async fn handle(cx: &Context, request: ApiVersionsRequest) -> ApiVersionsResponse {
     if let Err(code) = check(cx, &request) {

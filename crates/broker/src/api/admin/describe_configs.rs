@@ -72,7 +72,7 @@ fn describe(
         }
         BROKER_LOGGER => check_is_me(cx, name).map(|()| layers.describe_loggers(wanted))?,
         GROUP | CLIENT_METRICS if name.is_empty() => return Err(invalid("the resource must be named")),
-        GROUP => GroupConfig::describe(image.configs().of(&Scope::Group(name.to_owned())), wanted),
+        GROUP => GroupConfig::describe(image.configs().of(&Scope::Group(name.to_owned())), layers.started, wanted),
         CLIENT_METRICS => Vec::new(),
         other => return Err(invalid(format!("there is no resource type {other}"))),
     })

@@ -1,6 +1,6 @@
 //! JoinGroup: enters a group's next generation, and waits for the other members to do the same.
 //!
-//! v1 adds the rebalance timeout, v4 MEMBER_ID_REQUIRED, v5 static members and v9 `skip_assignment`.
+//! v1 adds the rebalance timeout, v4 MEMBER_ID_REQUIRED, v5 static members, v8 a reason and v9 `skip_assignment`.
 
 use std::time::Duration;
 
@@ -45,6 +45,7 @@ fn join<'a>(cx: &'a Context, request: &'a JoinGroupRequest) -> Join<'a> {
         nonce: Uuid::from_bytes(cx.broker.host.random_bytes()),
         can_fetch_id: cx.version >= 4,
         can_skip_assignment: cx.version >= 9,
+        reason: request.reason.as_deref(),
     }
 }
 

@@ -1,7 +1,7 @@
 //! OffsetCommit: stores a group's place in each named partition.
 //!
-//! v2 to v4 may say how long to keep the offsets. v6 adds the leader epoch, v7 static members and v9
-//! GROUP_ID_NOT_FOUND. v10 names topics by id.
+//! v2 to v4 may say how long to keep the offsets. v6 adds the leader epoch, v7 static members, and v9
+//! GROUP_ID_NOT_FOUND and the consumer protocol. v10 names topics by id.
 
 use std::time::Duration;
 
@@ -130,7 +130,8 @@ async fn store(
     if let Some(transaction) = manner.transaction {
         return transaction.store(cx, &request.group_id, (who, request.generation_id_or_member_epoch), &commits).await;
     }
-    match cx.broker.groups.commit(&request.group_id, who, request.generation_id_or_member_epoch, &commits).await {
+    let generation = request.generation_id_or_member_epoch;
+    match cx.broker.groups.commit(&request.group_id, who, generation, cx.version >= 9, &commits).await {
         Err(ErrorCode::GroupIdNotFound) if cx.version < 9 => Err(ErrorCode::IllegalGeneration),
         outcome => outcome,
     }

@@ -1,7 +1,8 @@
 //! OffsetFetch: a group's committed offsets, or -1 where it has none.
 //!
 //! From v2 a null list of topics means all, and errors have a field of their own. v7 adds `require_stable`, v8 takes
-//! a list of groups and v10 names topics by id. Older requests are answered as a list of one group.
+//! a list of groups, v9 names the member of a consumer group and v10 names topics by id. Older requests are answered as
+//! a list of one group.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -57,7 +58,8 @@ async fn single(cx: &Context, request: OffsetFetchRequest) -> OffsetFetchRespons
 }
 
 async fn fetch(cx: &Context, group: OffsetFetchRequestGroup, stable: bool) -> OffsetFetchResponseGroup {
-    let found = cx.broker.groups.offsets(&group.group_id, stable, |offsets| {
+    let member = (group.member_id.as_deref(), group.member_epoch);
+    let found = cx.broker.groups.offsets(&group.group_id, member, stable, |offsets| {
         let image = cx.broker.replicas.image();
         let answer = |topic: &str, index, committed: Option<&Committed>| {
             let is_unstable = stable && offsets.is_pending(topic, index);

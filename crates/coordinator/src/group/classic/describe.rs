@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 
 use super::{Classic, Phase};
 use crate::group::record::subscribed_topics;
-use crate::group::{Description, Listing, MemberDescription, State};
+use crate::group::{Description, Kind, Listing, MemberDescription, State};
 
 /// The one protocol type whose subscriptions the coordinator understands.
-const CONSUMER: &str = "consumer";
+pub(in crate::group) const CONSUMER: &str = "consumer";
 
 pub(in crate::group) enum Subscribed<'a> {
     Only(BTreeSet<&'a str>),
@@ -34,8 +34,29 @@ impl Classic {
         }
     }
 
+    pub(in crate::group) fn generation(&self) -> i32 {
+        self.generation
+    }
+
+    pub(in crate::group) fn len(&self) -> usize {
+        self.members.len()
+    }
+
+    pub(in crate::group) fn protocol_type(&self) -> &str {
+        &self.protocol_type
+    }
+
+    pub(in crate::group) fn protocol(&self) -> Option<&str> {
+        self.protocol.as_deref()
+    }
+
     pub(in crate::group) fn listing(&self, id: &str) -> Listing {
-        Listing { id: id.to_owned(), state: self.state(), protocol_type: self.protocol_type.clone() }
+        Listing {
+            id: id.to_owned(),
+            kind: Kind::Classic,
+            state: self.state(),
+            protocol_type: self.protocol_type.clone(),
+        }
     }
 
     pub(in crate::group) fn describe(&self) -> Description {

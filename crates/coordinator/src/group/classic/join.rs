@@ -10,8 +10,9 @@ use tokio::sync::oneshot;
 use super::invitations::INVITATION_BYTES;
 use super::members::{Member, Profile, Waiting};
 use super::{Classic, MEMBERS_BYTES, Pending, Phase, Reply};
+use crate::group::history::Trigger;
 use crate::group::record::MAX_STRING;
-use crate::group::{Admission, Generation, Join};
+use crate::group::{Admission, Cause, Generation, Join};
 use crate::runtime::MAX_DECISION_BYTES;
 
 /// A client that gives up on its first JoinGroup leaves a member behind that nobody will ever speak for.
@@ -46,7 +47,7 @@ impl Classic {
             self.add(id.to_owned(), &join, profile, reply, settings, now);
         } else {
             self.members.check(join.who)?;
-            self.rejoin(id, profile, reply, now);
+            self.rejoin(&join, profile, reply, now);
         }
         Ok(pending)
     }
@@ -82,6 +83,7 @@ impl Classic {
         }
         self.invited.remove(id);
         if self.members.remove(id, ErrorCode::GroupMaxSizeReached).is_some() {
+            self.triggers.push(Trigger::new(Cause::TooLarge, Some(id)));
             self.rebalance(now);
         }
         self.complete_if_all_joined(now);
@@ -114,6 +116,7 @@ impl Classic {
             self.protocol_type = join.protocol_type.to_owned();
             self.leader = Some(id.clone());
         }
+        self.triggers.push(Trigger::new(Cause::Joined, Some(&id)).because(join.reason));
         let mut member = Member::new(profile);
         member.wait(Waiting::Join(reply));
         member.expires = Some(self.alarm.cover(now + NEWCOMER_PATIENCE));
@@ -125,7 +128,8 @@ impl Classic {
         }
     }
 
-    fn rejoin(&mut self, id: &str, mut profile: Profile, reply: Reply<Admission>, now: Instant) {
+    fn rejoin(&mut self, join: &Join, mut profile: Profile, reply: Reply<Admission>, now: Instant) {
+        let id = join.who.member_id;
         let known = self.members.get(id).expect("it was checked").profile();
         let unchanged = known.protocols == profile.protocols;
         // It must have missed our answer. But the leader of a stable group rejoins to have the work assigned again.
@@ -134,6 +138,10 @@ impl Classic {
             return;
         }
         profile.instance_id.clone_from(&known.instance_id);
+        if !self.is_rebalancing() {
+            let cause = if unchanged { Cause::Requested } else { Cause::Resubscribed };
+            self.triggers.push(Trigger::new(cause, Some(id)).because(join.reason));
+        }
         let mut member = self.members.take_for_update(id, profile, ErrorCode::RebalanceInProgress);
         member.wait(Waiting::Join(reply));
         self.members.insert(id.to_owned(), member);
@@ -152,6 +160,7 @@ impl Classic {
         // A leader that is still assigning knows only the old id, so that takes a rebalance too.
         if self.phase != Phase::Stable || self.members.vote() != self.protocol.as_deref() {
             self.members.get_mut(&id).expect("it was inserted").wait(Waiting::Join(reply));
+            self.triggers.push(Trigger::new(Cause::Restarted, Some(&id)).because(join.reason));
             return self.rebalance(now);
         }
         self.renew(&id, now);
@@ -166,7 +175,7 @@ impl Classic {
     }
 }
 
-fn fresh_id(join: &Join) -> String {
+pub(in crate::group) fn fresh_id(join: &Join) -> String {
     let prefix = join.who.instance_id.unwrap_or(join.client_id);
     format!("{}-{}", &prefix[..prefix.floor_char_boundary(MAX_ID_PREFIX)], join.nonce)
 }

@@ -8,8 +8,10 @@ use sortie_host::Instant;
 use sortie_protocol::ErrorCode;
 
 use super::{Alarm, Reply};
+use crate::group::history::Trigger;
 use crate::group::record::OVERHEAD;
-use crate::group::{Admission, Assigned, Generation, Identity, Join, Protocol};
+use crate::group::request::host_name;
+use crate::group::{Admission, Assigned, Cause, Generation, Identity, Join, Protocol};
 
 #[derive(Default)]
 pub(super) struct Members {
@@ -96,14 +98,15 @@ impl Members {
         Member { profile, ..self.remove(id, error).expect("the member exists") }
     }
 
-    /// Returns whether any was removed.
-    pub(super) fn evict(&mut self, is_gone: impl Fn(&Member) -> bool) -> bool {
-        let gone: Vec<String> = self.iter().filter(|(_, member)| is_gone(member)).map(|(id, _)| id.into()).collect();
-        for id in &gone {
-            tracing::info!(member = id, "dropping a group member that has not been heard from in time");
-            self.remove(id, ErrorCode::UnknownMemberId);
-        }
-        !gone.is_empty()
+    /// Removes those for which there is a cause.
+    pub(super) fn evict(&mut self, cause: impl Fn(&Member) -> Option<Cause>) -> Vec<Trigger> {
+        let gone = Vec::from_iter(self.iter().filter_map(|(id, member)| Some((id.to_owned(), cause(member)?))));
+        let evicted = gone.into_iter().map(|(id, cause)| {
+            tracing::info!(member = id, "dropping a group member that {cause}");
+            self.remove(&id, ErrorCode::UnknownMemberId);
+            Trigger::new(cause, Some(&id))
+        });
+        evicted.collect()
     }
 
     pub(super) fn rebalance_timeout(&self) -> Duration {
@@ -126,7 +129,8 @@ impl Members {
 }
 
 /// What a member says of itself when it joins.
-pub(super) struct Profile {
+#[derive(Clone)]
+pub(in crate::group) struct Profile {
     pub instance_id: Option<String>,
     pub client_id: String,
     pub client_host: String,
@@ -137,13 +141,12 @@ pub(super) struct Profile {
 }
 
 impl Profile {
-    pub(super) fn of(join: &Join) -> Self {
+    pub(in crate::group) fn of(join: &Join) -> Self {
         let mut seen = BTreeSet::new();
         Self {
             instance_id: join.who.instance_id.map(str::to_owned),
             client_id: join.client_id.to_owned(),
-            // The way that Java prints an address.
-            client_host: format!("/{}", join.client_host),
+            client_host: host_name(join.client_host),
             session_timeout: join.session_timeout,
             rebalance_timeout: join.rebalance_timeout,
             protocols: join.protocols.iter().filter(|protocol| seen.insert(&protocol.name)).cloned().collect(),
@@ -235,7 +238,7 @@ impl Member {
         }
     }
 
-    fn turn_away(&mut self, error: ErrorCode) {
+    pub(super) fn turn_away(&mut self, error: ErrorCode) {
         match self.waiting.take() {
             Some(Waiting::Join(reply)) => _ = reply.send(Err(error)),
             Some(Waiting::Sync(reply)) => _ = reply.send(Err(error)),

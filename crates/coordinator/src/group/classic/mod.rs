@@ -3,6 +3,7 @@
 //! Subscriptions and assignments are opaque bytes here: Connect and Streams have formats of their own.
 
 mod describe;
+mod handover;
 mod invitations;
 mod join;
 mod members;
@@ -16,9 +17,14 @@ use sortie_host::Instant;
 use sortie_protocol::ErrorCode;
 use tokio::sync::oneshot;
 
-use super::{Assigned, Identity, SyncUp};
+use super::alarm::Alarm;
+use super::history::Trigger;
+use super::{Assigned, Cause, Identity, SyncUp};
 use crate::runtime::MAX_DECISION_BYTES;
+pub(super) use describe::{CONSUMER, Subscribed};
 use invitations::Invitations;
+pub(super) use join::fresh_id;
+pub(super) use members::Profile;
 use members::{Members, Waiting};
 
 /// About what the tables of members take as soon as there is one.
@@ -46,6 +52,7 @@ pub(super) struct Classic {
     alarm: Alarm,
     /// The log must get a snapshot before any member hears of the latest change.
     unsaved: bool,
+    triggers: Vec<Trigger>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -67,22 +74,14 @@ enum Phase {
     Stable,
 }
 
-/// No later than the group's next deadline. It may be earlier, so that a heartbeat need not move it.
-#[derive(Default)]
-struct Alarm(Option<Instant>);
-
-impl Alarm {
-    /// Returns `deadline`.
-    fn cover(&mut self, deadline: Instant) -> Instant {
-        self.0 = Some(self.0.map_or(deadline, |alarm| alarm.min(deadline)));
-        deadline
-    }
-}
-
 impl Classic {
     /// When [`Self::expire`] is due.
     pub(super) fn alarm(&self) -> Option<Instant> {
         self.alarm.0
+    }
+
+    pub(super) fn take_triggers(&mut self) -> Vec<Trigger> {
+        std::mem::take(&mut self.triggers)
     }
 
     /// It has no members, and none is on its way.
@@ -125,6 +124,7 @@ impl Classic {
         let bytes: usize = assignments.values().map(|bytes| bytes.len()).sum();
         if bytes + self.members.bytes() > MAX_DECISION_BYTES || bytes.saturating_sub(self.assigned_bytes) > room {
             // As in Kafka: the protocol has no better word for it.
+            self.triggers.push(Trigger::new(Cause::TooLarge, None));
             self.rebalance(now);
             return Err(ErrorCode::UnknownServerError);
         }
@@ -186,6 +186,7 @@ impl Classic {
         let id = holder.filter(|_| who.member_id.is_empty()).unwrap_or(who.member_id).to_owned();
         self.members.check(Identity { member_id: &id, ..who })?;
         self.members.remove(&id, ErrorCode::UnknownMemberId);
+        self.triggers.push(Trigger::new(Cause::Left, Some(&id)));
         Ok(())
     }
 
@@ -207,4 +208,10 @@ impl Classic {
     fn is_rebalancing(&self) -> bool {
         matches!(self.phase, Phase::Gathering { .. } | Phase::Preparing { .. })
     }
+}
+
+pub(super) fn answered<T>(answer: T) -> Pending<T> {
+    let (reply, pending) = oneshot::channel();
+    _ = reply.send(Ok(answer));
+    pending
 }

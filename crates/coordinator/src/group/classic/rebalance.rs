@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use sortie_host::Instant;
 
+use super::members::Member;
 use super::{Alarm, Classic, Phase};
-use crate::group::{Generation, Subscription};
+use crate::group::{Cause, Generation, Subscription};
 
 impl Classic {
     /// Starts the first rebalance of an empty group. It waits `delay`, and again for as long as members keep coming.
@@ -44,7 +45,8 @@ impl Classic {
 
     /// Starts the next generation with those who have joined. Static members stay until their sessions end.
     fn complete(&mut self, now: Instant) {
-        self.members.evict(|member| !member.has_joined() && member.profile().instance_id.is_none());
+        let is_late = |member: &Member| !member.has_joined() && member.profile().instance_id.is_none();
+        self.triggers.extend(self.members.evict(|member| is_late(member).then_some(Cause::TooSlow)));
         let joined: Vec<String> =
             self.members.iter().filter(|(_, member)| member.has_joined()).map(|(id, _)| id.to_owned()).collect();
         if joined.is_empty() && !self.members.is_empty() {
@@ -99,7 +101,12 @@ impl Classic {
         let has_come = |deadline: Option<Instant>| deadline.is_some_and(|deadline| deadline <= now);
         self.invited.expire(now);
         let sync_is_over = self.sync_deadline.take_if(|deadline| *deadline <= now).is_some();
-        if self.members.evict(|member| has_come(member.expires) || sync_is_over && member.owes_sync) {
+        let evicted = self.members.evict(|member| match has_come(member.expires) {
+            true => Some(Cause::SessionExpired),
+            false => (sync_is_over && member.owes_sync).then_some(Cause::TooSlow),
+        });
+        if !evicted.is_empty() {
+            self.triggers.extend(evicted);
             self.rebalance(now);
         }
         match self.phase {

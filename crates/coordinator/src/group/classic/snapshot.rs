@@ -7,8 +7,9 @@ use sortie_protocol::Timestamp;
 
 use super::members::{Member, Profile};
 use super::{Classic, Phase};
-use crate::group::Protocol;
+use crate::group::history::Trigger;
 use crate::group::record::{MemberSnapshot, Snapshot};
+use crate::group::{Cause, Protocol};
 
 impl Classic {
     /// `None` if the last one is still good.
@@ -71,12 +72,14 @@ impl Classic {
         group
     }
 
-    /// Gives every member of a restored group a full session. A stable group goes on as if nothing had happened.
-    pub(in crate::group) fn resume(&mut self, settings: &Settings, now: Instant) {
+    /// Gives every member of a restored group a full session. A stable group goes on as if nothing had happened, and
+    /// any other rebalances for this `cause`.
+    pub(in crate::group) fn resume(&mut self, settings: &Settings, cause: Cause, now: Instant) {
         for (_, member) in self.members.iter_mut() {
             member.renew(now, &mut self.alarm);
         }
         if self.phase == Phase::Completing || self.members.len() > settings.group_max_size {
+            self.triggers.push(Trigger::new(if self.phase == Phase::Stable { Cause::TooLarge } else { cause }, None));
             self.prepare(now);
         }
     }

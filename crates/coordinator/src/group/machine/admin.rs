@@ -4,29 +4,40 @@ use sortie_protocol::ErrorCode;
 
 use super::GroupMachine;
 use crate::group::record::Record;
-use crate::group::{Description, Listing, State};
+use crate::group::{ConsumerDescription, Description, Listing, Rebalance, State};
 use crate::runtime::Step;
 
 impl GroupMachine {
     pub(in crate::group) fn list(&self, wanted: impl Fn(State) -> bool) -> Vec<Listing> {
-        let groups = self.groups.iter().filter(|(_, group)| wanted(group.classic.state()));
-        groups.map(|(id, group)| group.classic.listing(id)).collect()
+        let groups = self.groups.iter().filter(|(_, group)| wanted(group.state()));
+        groups.map(|(id, group)| group.listing(id)).collect()
     }
 
     pub(in crate::group) fn describe(&self, id: &str) -> Result<Description, ErrorCode> {
-        Ok(self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?.classic.describe())
+        let group = self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
+        if group.consumer.is_some() { Err(ErrorCode::InconsistentGroupProtocol) } else { Ok(group.classic.describe()) }
+    }
+
+    pub(in crate::group) fn describe_consumer(&self, id: &str) -> Result<ConsumerDescription, ErrorCode> {
+        let group = self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
+        Ok(group.consumer.as_ref().ok_or(ErrorCode::InconsistentGroupProtocol)?.describe(&self.settings))
+    }
+
+    pub(in crate::group) fn rebalances(&self, id: &str) -> Result<Vec<Rebalance>, ErrorCode> {
+        Ok(self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?.history.recent())
     }
 
     /// A later group of the same name counts its generations from 1 again. No member of this one can be taken for one
-    /// of that, because no member id is ever issued twice (T6).
+    /// of that, because no member id is ever issued twice, and a client that keeps its own has joined anew (T6).
     pub(in crate::group) fn delete(&mut self, id: &str, step: &mut Step) -> Result<(), ErrorCode> {
         let group = self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
-        if group.classic.state() != State::Empty {
+        if group.state() != State::Empty {
             return Err(ErrorCode::NonEmptyGroup);
         }
         let offsets = group.offsets.select(|_, _| true);
         step.allow_cut();
         self.remove_offsets(id, offsets, step);
+        self.erase_consumer(id, step);
         self.record(Record::GroupRemoved { group: id }, step);
         Ok(())
     }
@@ -39,7 +50,7 @@ impl GroupMachine {
         step: &mut Step,
     ) -> Result<Vec<Result<(), ErrorCode>>, ErrorCode> {
         let group = self.groups.get(id).ok_or(ErrorCode::GroupIdNotFound)?;
-        let subscribed = group.classic.subscribed().ok_or(ErrorCode::NonEmptyGroup)?;
+        let subscribed = group.subscribed().ok_or(ErrorCode::NonEmptyGroup)?;
         let check = |topic| if subscribed.to(topic) { Err(ErrorCode::GroupSubscribedToTopic) } else { Ok(()) };
         let outcomes = partitions.iter().map(|&(topic, _)| check(topic)).collect();
         let named = std::collections::BTreeSet::from_iter(partitions);

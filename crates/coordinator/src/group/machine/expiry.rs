@@ -11,6 +11,8 @@ use crate::runtime::{Step, age};
 
 impl GroupMachine {
     pub(super) fn sweep(&mut self, step: &mut Step) {
+        // Lets go of old metadata.
+        self.catalog.current();
         let now = self.clock.advance(step);
         let retention = self.settings.offsets_retention;
         // Generations go on rising for as long as an earlier member may think that its session lasts (T6).
@@ -21,9 +23,10 @@ impl GroupMachine {
             offsets += expired.len();
             self.remove_offsets(&id, expired, step);
             let group = &self.groups[&id];
-            if group.classic.is_idle() && group.offsets.len() == 0 && age(group.changed_at, now) >= linger {
+            if group.offsets.len() == 0 && group.emptied_at().is_some_and(|at| age(at, now) >= linger) {
                 groups += 1;
                 step.allow_cut();
+                self.erase_consumer(&id, step);
                 self.record(Record::GroupRemoved { group: &id }, step);
             }
         }
@@ -37,12 +40,12 @@ impl Group {
     /// An offset's time runs from its commit, or from when the group became empty if that was later. A group with
     /// members loses only offsets of topics that it is known not to read (T8).
     fn expired_offsets(&self, now: Timestamp, retention: Duration) -> Vec<(String, i32)> {
-        let emptied_at = match self.classic.state() {
-            State::Empty if self.classic.is_idle() => self.changed_at,
-            State::Stable => Timestamp(i64::MIN),
+        let emptied_at = match (self.emptied_at(), self.state()) {
+            (Some(at), _) => at,
+            (None, State::Stable | State::Assigning | State::Reconciling) => Timestamp(i64::MIN),
             _ => return Vec::new(),
         };
-        let Some(subscribed) = self.classic.subscribed() else { return Vec::new() };
+        let Some(subscribed) = self.subscribed() else { return Vec::new() };
         let mut expired = self.offsets.select(|topic, committed| {
             let is_over = match committed.retention {
                 Some(own) => age(committed.at, now) >= own,

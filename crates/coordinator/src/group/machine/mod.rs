@@ -1,7 +1,10 @@
 //! All the groups of one partition of the offsets topic.
 
 mod admin;
+mod classic;
+mod consumer;
 mod expiry;
+mod group;
 mod transactions;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,19 +12,19 @@ use std::sync::Arc;
 
 use sortie_config::Settings;
 use sortie_host::Instant;
-use sortie_metadata::OFFSETS_TOPIC;
+use sortie_metadata::{Image, OFFSETS_TOPIC};
 use sortie_protocol::batch::Marker;
-use sortie_protocol::{ErrorCode, ProducerId, Timestamp, TopicId};
+use sortie_protocol::{ErrorCode, ProducerId, TopicId};
 
-use super::classic::{Classic, Pending};
+use super::classic::Classic;
+use super::consumer::{Catalog, Entry};
 use super::record::{MAX_STRING, OVERHEAD, Record};
-use super::{Admission, Assigned, Commit, Identity, Join, Offsets, SyncUp};
+use super::{Cause, Commit, Identity, Offsets};
 use crate::runtime::{Clock, Machine, Malformed, Memory, Share, Step, Timers};
+use group::Group;
 
 /// One commit is one batch, in which every record repeats the group's id. Kafka's limit is a quarter of this.
 const MAX_COMMIT_BYTES: usize = 4 << 20;
-/// About what a group takes in memory before it has members or offsets.
-const GROUP_BYTES: usize = 1 << 10;
 const MEMORY_WARNING: &str = "groups take two thirds of group.memory.bytes, and new ones are refused from three \
                               quarters; delete unused groups, or raise it";
 
@@ -37,28 +40,16 @@ pub(super) struct GroupMachine {
     next_sweep: Option<Instant>,
     clock: Clock,
     memory: Share,
-}
-
-#[derive(Default)]
-struct Group {
-    /// It never has members if the group only stores offsets.
-    classic: Classic,
-    offsets: Offsets,
-    /// When its membership was last stored. For an empty group, that is when its last member went.
-    changed_at: Timestamp,
-    /// The log has had records of it, so it stays until it is deleted or expires.
-    stored: bool,
-}
-
-impl Group {
-    /// The id counts for each offset, since that is what storing or deleting them all would write.
-    fn bytes(&self, id: &str) -> usize {
-        GROUP_BYTES + id.len() * (2 + self.offsets.len()) + self.classic.bytes() + self.offsets.bytes()
-    }
+    catalog: Catalog,
 }
 
 impl GroupMachine {
-    pub(super) fn new(settings: Arc<Settings>, memory: &Memory) -> Self {
+    /// `image` gives the latest metadata.
+    pub(super) fn new(
+        settings: Arc<Settings>,
+        memory: &Memory,
+        image: impl Fn() -> Arc<Image> + Send + 'static,
+    ) -> Self {
         Self {
             groups: BTreeMap::new(),
             transactions: BTreeMap::new(),
@@ -67,40 +58,9 @@ impl GroupMachine {
             next_sweep: None,
             clock: Clock::new(settings.offsets_retention),
             memory: memory.share(settings.group_memory_bytes, MEMORY_WARNING),
+            catalog: Catalog::new(image),
             settings,
         }
-    }
-
-    pub(super) fn join(&mut self, id: &str, join: Join, step: &mut Step) -> Result<Pending<Admission>, ErrorCode> {
-        let settings = self.settings.clone();
-        storable(id)?;
-        if !(settings.group_min_session_timeout..=settings.group_max_session_timeout).contains(&join.session_timeout) {
-            return Err(ErrorCode::InvalidSessionTimeout);
-        }
-        if !join.who.member_id.is_empty() && !self.groups.contains_key(id) {
-            return Err(ErrorCode::UnknownMemberId);
-        }
-        let room = self.room_for(id);
-        self.with_members(id, step, |group, now| group.join(join, &settings, room, now))
-    }
-
-    pub(super) fn sync(&mut self, id: &str, sync: SyncUp, step: &mut Step) -> Result<Pending<Assigned>, ErrorCode> {
-        let room = self.memory.room(false);
-        self.with_members(id, step, |group, now| group.sync(sync, room, now))
-    }
-
-    pub(super) fn heartbeat(
-        &mut self,
-        id: &str,
-        who: Identity,
-        generation: i32,
-        step: &mut Step,
-    ) -> Result<(), ErrorCode> {
-        self.with_members(id, step, |group, now| group.heartbeat(who, generation, now))
-    }
-
-    pub(super) fn leave(&mut self, id: &str, who: &[Identity], step: &mut Step) -> Vec<Result<(), ErrorCode>> {
-        self.with_members(id, step, |group, now| group.leave(who, now))
     }
 
     /// The check of the member and the write are one decision, so no rebalance can come between them (T6).
@@ -132,10 +92,13 @@ impl GroupMachine {
         if generation >= 0 && !self.groups.contains_key(group) {
             return Err(ErrorCode::GroupIdNotFound);
         }
-        self.with_members(group, step, |group, now| match in_transaction {
-            false => group.admit_commit(who, generation, now),
-            true => group.admit_transactional_commit(who, generation),
-        })?;
+        match self.consumer(group) {
+            Some(group) => group.admit_commit(who, generation, in_transaction, commits)?,
+            None => self.with_members(group, step, |group, now| match in_transaction {
+                false => group.admit_commit(who, generation, now),
+                true => group.admit_transactional_commit(who, generation),
+            })?,
+        }
         // Of a partition that is named more than once, only the last mention would have any effect.
         let latest: BTreeMap<_, _> = commits.iter().map(|commit| ((commit.topic, commit.partition), commit)).collect();
         let sizes = latest.values().map(|commit| OVERHEAD + group.len() + commit.topic.len() + commit.metadata.len());
@@ -176,6 +139,7 @@ impl GroupMachine {
                 Record::Membership { group: id, snapshot }.write(step);
                 (group.changed_at, group.stored) = (at, true);
             }
+            group.update_history(id, step);
             outcome
         })
     }
@@ -190,10 +154,10 @@ impl GroupMachine {
             }
             None => (self.groups.entry(id.to_owned()).or_default(), 0),
         };
-        let alarm = group.classic.alarm();
+        let alarm = group.alarm();
         let outcome = change(group);
-        let remains = group.stored || !group.classic.is_idle();
-        self.timers.reset(id, alarm, group.classic.alarm().filter(|_| remains));
+        let remains = group.stored || group.consumer.is_some() || !group.classic.is_idle();
+        self.timers.reset(id, alarm, group.alarm().filter(|_| remains));
         self.memory.replace(bytes, if remains { group.bytes(id) } else { 0 });
         if !remains {
             self.groups.remove(id);
@@ -220,8 +184,8 @@ impl GroupMachine {
                 (group.classic, group.changed_at, group.stored) = (Classic::restore(&snapshot), snapshot.at, true);
             }),
             Record::GroupRemoved { group } => self.edit(group, |group| {
-                let offsets = std::mem::take(&mut group.offsets);
-                *group = Group { stored: offsets.len() > 0, offsets, ..Group::default() };
+                (group.classic, group.changed_at) = Default::default();
+                group.stored = group.offsets.len() > 0;
             }),
         }
     }
@@ -243,6 +207,11 @@ impl Machine for GroupMachine {
     const TOPIC: &str = OFFSETS_TOPIC;
 
     fn replay(&mut self, key: &[u8], value: Option<&[u8]>) -> Result<(), Malformed> {
+        if let Some((group, entry)) = Entry::parse(key, value)? {
+            self.clock.replay(entry.time());
+            self.apply_entry(group, entry);
+            return Ok(());
+        }
         let record = Record::parse(key, value)?;
         self.clock.replay(record.time());
         self.apply(record);
@@ -264,7 +233,11 @@ impl Machine for GroupMachine {
         self.clock.start(step);
         let settings = self.settings.clone();
         for id in self.ids() {
-            self.edit(&id, |group| group.classic.resume(&settings, step.now));
+            if self.consumer(&id).is_some() {
+                self.with_consumer(&id, step, |group, turn| group.resume(turn));
+            } else {
+                self.with_members(&id, step, |group, now| group.resume(&settings, Cause::CoordinatorChanged, now));
+            }
         }
     }
 
@@ -284,7 +257,11 @@ impl Machine for GroupMachine {
             let _group = tracing::info_span!("group", id).entered();
             let delay = self.settings.group_initial_rebalance_delay;
             step.allow_cut();
-            self.with_members(&id, step, |group, now| group.expire(delay, now));
+            if self.consumer(&id).is_some() {
+                self.with_consumer(&id, step, |group, turn| group.expire(turn));
+            } else {
+                self.with_members(&id, step, |group, now| group.expire(delay, now));
+            }
         }
         if self.next_sweep.take_if(|due| *due <= step.now).is_some() {
             self.sweep(step);

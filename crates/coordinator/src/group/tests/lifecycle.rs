@@ -248,7 +248,7 @@ fn at_the_limit_of_memory_only_growth_is_refused_and_new_groups_first() {
         (Ok(()), Err(InvalidCommitOffsetSize))
     );
 
-    let mut other_shard = GroupMachine::new(bench.settings.clone(), &bench.memory);
+    let mut other_shard = bench.blank();
     assert!(bench.step(|_, step| other_shard.commit("new", who(""), -1, &[commit(1)], step)).is_err());
 
     bench.groups().iter().for_each(|group| bench.delete(group).unwrap());
@@ -302,7 +302,7 @@ fn a_compacted_log_loads_to_the_same_state() {
             (keep_empty || !kept.is_empty()).then(|| (Offset(offsets.end as i64), compacted(offsets, &kept)))
         });
         let batches = Vec::from_iter(batches);
-        let mut loaded = GroupMachine::new(bench.settings.clone(), &bench.memory);
+        let mut loaded = bench.blank();
         // The log ends in a gap.
         let (mut next, end) = (Offset(0), Offset(records.len() as i64 + 5));
         while next < end {

@@ -10,8 +10,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::Mutex;
 use sortie_config::Settings;
 use sortie_host::Instant;
+use sortie_metadata::Image;
 use sortie_protocol::ErrorCode::{self, *};
 use sortie_protocol::batch::{self, Builder};
 use sortie_protocol::{LeaderEpoch, Offset, Timestamp, TopicId, Uuid};
@@ -29,6 +31,7 @@ const TOPIC: TopicId = TopicId(Uuid::from_u128(1));
 struct Bench {
     settings: Arc<Settings>,
     machine: GroupMachine,
+    image: Arc<Mutex<Arc<Image>>>,
     log: Vec<Builder>,
     memory: Memory,
     now: Instant,
@@ -43,9 +46,9 @@ impl Bench {
 
     fn with(settings: Settings) -> Self {
         let (settings, memory) = (Arc::new(settings), Memory::default());
-        let machine = GroupMachine::new(settings.clone(), &memory);
         let mut bench = Self {
-            machine,
+            machine: GroupMachine::new(settings.clone(), &memory, Arc::default),
+            image: Arc::default(),
             settings,
             memory,
             log: Vec::new(),
@@ -53,7 +56,7 @@ impl Bench {
             wall: Timestamp(0x0102),
             nonces: 0,
         };
-        bench.step(GroupMachine::resume);
+        bench.fail_over();
         bench
     }
 
@@ -108,8 +111,13 @@ impl Bench {
         records
     }
 
+    fn blank(&self) -> GroupMachine {
+        let image = self.image.clone();
+        GroupMachine::new(self.settings.clone(), &self.memory, move || image.lock().clone())
+    }
+
     fn fail_over(&mut self) {
-        self.machine = GroupMachine::new(self.settings.clone(), &self.memory);
+        self.machine = self.blank();
         for (key, value) in self.records() {
             self.machine.replay(&key, value.as_deref()).unwrap();
         }
@@ -161,6 +169,7 @@ fn member(id: &str) -> Join<'_> {
         nonce: Uuid::nil(),
         can_fetch_id: false,
         can_skip_assignment: true,
+        reason: None,
     }
 }
 
