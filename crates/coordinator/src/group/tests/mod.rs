@@ -1,5 +1,6 @@
 //! The group machine, driven by requests and a clock. Its log is a list of batches.
 
+mod consumer;
 mod lifecycle;
 
 use std::collections::BTreeSet;

@@ -1,7 +1,9 @@
 //! Consumer groups and their offsets, through the wire.
 
 mod admin;
+mod consumers;
 mod members;
+mod migration;
 
 use sortie_client::{Connection, Error};
 use sortie_protocol::ErrorCode::{self, *};
@@ -14,7 +16,7 @@ use sortie_protocol::messages::offset_fetch_request::{
 use sortie_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
 use sortie_protocol::messages::{
     FindCoordinatorRequest, GroupId, HeartbeatRequest, JoinGroupRequest, JoinGroupResponse, LeaveGroupRequest,
-    OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest,
+    OffsetCommitRequest, OffsetFetchRequest, SyncGroupRequest, SyncGroupResponse,
 };
 use sortie_protocol::wire::Request;
 use sortie_protocol::{BrokerId, StrBytes, Uuid};
@@ -105,8 +107,14 @@ impl<'a> Member<'a> {
     }
 
     async fn join(&mut self) -> Outcome<JoinGroupResponse> {
+        self.join_with("wish".into()).await
+    }
+
+    async fn join_with(&mut self, subscription: Vec<u8>) -> Outcome<JoinGroupResponse> {
         loop {
-            let protocol = JoinGroupRequestProtocol::default().with_name("range".into()).with_metadata("wish".into());
+            let protocol = JoinGroupRequestProtocol::default()
+                .with_name("range".into())
+                .with_metadata(subscription.clone().into());
             let request = JoinGroupRequest::default()
                 .with_group_id(self.group.clone())
                 .with_member_id(self.id.clone())
@@ -134,6 +142,14 @@ impl<'a> Member<'a> {
             let assignment = SyncGroupRequestAssignment::default().with_member_id(member.member_id.clone());
             assignment.with_assignment(member.member_id.clone().into())
         });
+        Ok(self.sync_with(joined, assignments.collect()).await?.assignment.try_into().unwrap())
+    }
+
+    async fn sync_with(
+        &mut self,
+        joined: &JoinGroupResponse,
+        assignments: Vec<SyncGroupRequestAssignment>,
+    ) -> Outcome<SyncGroupResponse> {
         let request = SyncGroupRequest::default()
             .with_group_id(self.group.clone())
             .with_member_id(self.id.clone())
@@ -141,9 +157,9 @@ impl<'a> Member<'a> {
             .with_generation_id(self.generation)
             .with_protocol_type(Some("consumer".into()))
             .with_protocol_name(joined.protocol_name.clone())
-            .with_assignments(assignments.collect());
+            .with_assignments(assignments);
         let response = self.call(request).await?;
-        outcome(response.error_code).map(|()| response.assignment.try_into().unwrap())
+        outcome(response.error_code).map(|()| response)
     }
 
     /// Joins and syncs. Returns the generation.

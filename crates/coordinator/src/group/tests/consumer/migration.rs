@@ -1,0 +1,139 @@
+//! Between the two protocols.
+
+use bytes::{Buf, BufMut};
+use sortie_config::Migration;
+use sortie_protocol::messages::{
+    ConsumerProtocolAssignment, ConsumerProtocolSubscription, TopicName, consumer_protocol_assignment,
+    consumer_protocol_subscription,
+};
+use sortie_protocol::wire::{Decodable, Encodable};
+
+use super::*;
+
+fn embedded(message: &impl Encodable) -> Bytes {
+    let mut bytes = Vec::new();
+    bytes.put_i16(3);
+    message.encode(&mut bytes, 3).unwrap();
+    bytes.into()
+}
+
+/// A cooperative reader of "t".
+pub(super) fn guest<'a>(id: &'a str, owned: &[i32]) -> Join<'a> {
+    let owned = consumer_protocol_subscription::TopicPartition::default()
+        .with_topic(TopicName("t".into()))
+        .with_partitions(owned.to_vec());
+    let subscription =
+        ConsumerProtocolSubscription::default().with_topics(vec!["t".into()]).with_owned_partitions(vec![owned]);
+    Join { protocols: vec![Protocol { name: "range".into(), metadata: embedded(&subscription) }], ..member(id) }
+}
+
+fn assignment(indexes: &[i32]) -> ConsumerProtocolAssignment {
+    let partitions = consumer_protocol_assignment::TopicPartition::default().with_topic(TopicName("t".into()));
+    ConsumerProtocolAssignment::default().with_assigned_partitions(vec![partitions.with_partitions(indexes.to_vec())])
+}
+
+impl Bench {
+    /// A stable classic group in generation 1, of one member.
+    fn classic(settings: Settings, join: Join, assignment: &ConsumerProtocolAssignment) -> (Self, String) {
+        let mut bench = Self::consumers(Settings { group_initial_rebalance_delay: Duration::ZERO, ..settings });
+        let id = joined(bench.join(join).unwrap()).member_id;
+        let bytes = embedded(assignment);
+        let sync = SyncUp { who: who(&id), generation: 1, assignments: vec![(&id, &bytes)], ..SyncUp::default() };
+        bench.step(|machine, step| machine.sync(GROUP, sync, step)).unwrap();
+        (bench, id)
+    }
+
+    pub(super) fn synced(&mut self, id: &str, generation: i32) -> Result<Vec<i32>, ErrorCode> {
+        let mut bytes = answer(self.sync(id, generation, &[])?)?.assignment;
+        let version = bytes.get_i16();
+        let topics = ConsumerProtocolAssignment::decode(&mut bytes, version).unwrap().assigned_partitions;
+        Ok(topics.into_iter().flat_map(|topic| topic.partitions).collect())
+    }
+}
+
+#[test]
+fn what_a_cooperative_member_has_yet_to_give_up_is_still_its_own_after_an_upgrade() {
+    let all = [0, 1, 2, 3];
+    for has_rejoined in [false, true] {
+        let (mut bench, old) = Bench::classic(Settings::default(), guest("", &all), &assignment(&[0]));
+        if has_rejoined {
+            joined(bench.join(guest(&old, &all)).unwrap());
+        }
+        let (epoch, assigned) = bench.told(joining("new"));
+        bench.fail_over();
+        assert_eq!((assigned, bench.told(idle("new", epoch))), (Some(vec![]), (epoch, None)));
+        assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, epoch);
+        assert_eq!(bench.told(idle("new", epoch)).1.unwrap().len(), 2);
+    }
+}
+
+#[test]
+fn members_that_wait_for_a_classic_rebalance_are_told_to_ask_again() {
+    let (mut bench, old) = Bench::classic(Settings::default(), guest("", &[]), &assignment(&[0, 1, 2, 3]));
+    let waiting = bench.join(guest("", &[])).unwrap();
+    bench.told(joining("new"));
+    assert_eq!((answer(waiting), bench.heartbeat(&old, 1)), (Err(RebalanceInProgress), Err(RebalanceInProgress)));
+}
+
+#[test]
+fn an_upgrade_that_is_refused_leaves_the_group_as_it_was() {
+    let (plain, defaults) = (assignment(&[0]), Settings::default);
+    let custom = plain.clone().with_user_data(Some("tasks".into()));
+    for (settings, join, assignment, error) in [
+        (Settings { consumer_migration: Migration::Downgrade, ..defaults() }, guest("", &[]), &plain, GroupIdNotFound),
+        (Settings { consumer_max_size: 1, ..defaults() }, guest("", &[]), &plain, GroupMaxSizeReached),
+        (defaults(), Join { protocol_type: "connect", ..guest("", &[]) }, &plain, GroupIdNotFound),
+        (defaults(), newcomer(), &plain, GroupIdNotFound),
+        (defaults(), guest("", &[]), &custom, GroupIdNotFound),
+    ] {
+        let (mut bench, old) = Bench::classic(settings, join, assignment);
+        bench.assert_refused(joining("new"), error);
+        assert_eq!(bench.heartbeat(&old, 1), Ok(()));
+    }
+}
+
+#[test]
+fn the_policy_decides_whether_guests_are_admitted_and_whether_they_get_their_protocol_back() {
+    use Migration::*;
+    for (consumer_migration, kind) in
+        [(Downgrade, Some(Kind::Classic)), (Upgrade, Some(Kind::Consumer)), (Disabled, None)]
+    {
+        let mut bench = Bench::consumers(Settings { consumer_migration, ..Settings::default() });
+        bench.told(joining("new"));
+        let (Some(kind), Ok(pending)) = (kind, bench.join(guest("", &[]))) else {
+            assert_eq!((kind, bench.join(guest("", &[])).err()), (None, Some(InconsistentGroupProtocol)));
+            continue;
+        };
+        let old = joined(pending).member_id;
+        bench.told(idle("new", -1));
+        bench.fail_over();
+        assert_eq!((bench.machine.list(|_| true)[0].kind, bench.heartbeat(&old, 3)), (kind, Err(RebalanceInProgress)));
+        assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, 4);
+    }
+}
+
+#[test]
+fn a_static_member_changes_protocol_both_ways_without_a_rebalance() {
+    let restart = || Join { who: instance("i").who, ..guest("", &[]) };
+    let (mut bench, _) = Bench::classic(Settings::default(), restart(), &assignment(&[0, 1, 2, 3]));
+    assert_eq!(bench.told(on("i", joining("new"))), (1, Some(vec![0, 1, 2, 3])));
+    bench.told(on("i", idle("new", -2)));
+    let back = joined(bench.join(restart()).unwrap());
+    assert_eq!(bench.causes().len(), 1);
+    bench.fail_over();
+    assert_eq!((back.number, bench.synced(&back.member_id, 1)), (1, Ok(vec![0, 1, 2, 3])));
+    assert_eq!(bench.machine.describe(GROUP).unwrap().state, State::Stable);
+}
+
+#[test]
+fn a_guest_that_does_not_join_or_sync_in_time_is_dropped() {
+    for has_joined in [false, true] {
+        let (mut bench, old) = Bench::classic(Settings::default(), guest("", &[]), &assignment(&[0, 1, 2, 3]));
+        bench.told(joining("new"));
+        let generation = if has_joined { joined(bench.join(guest(&old, &[])).unwrap()).number } else { 1 };
+        bench.advance_alive(REBALANCE - 1, generation, &[&old]);
+        assert_eq!(bench.group().members.len(), 2);
+        bench.advance(1);
+        assert_eq!(bench.told(idle("new", 2)), (3, Some(vec![0, 1, 2, 3])));
+    }
+}
