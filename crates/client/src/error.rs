@@ -36,8 +36,7 @@ impl Error {
     }
 
     pub fn is_retriable(&self) -> bool {
-        let passes = |code: ErrorCode| code.is_retriable() || code == ErrorCode::ConcurrentTransactions;
-        matches!(self, Self::Network { .. }) || self.code().is_some_and(passes)
+        matches!(self, Self::Network { .. }) || self.code().is_some_and(sortie_protocol::is_retried)
     }
 
     pub fn missing(what: &str) -> Self {

@@ -28,3 +28,8 @@ impl From<ApiError> for ErrorCode {
         error.code()
     }
 }
+
+/// Whether clients send a request again after this error. The codec's own table leaves one out.
+pub fn is_retried(code: ErrorCode) -> bool {
+    code.is_retriable() || code == ErrorCode::ConcurrentTransactions
+}

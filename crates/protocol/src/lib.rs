@@ -7,7 +7,7 @@ pub mod fetch_response;
 mod ids;
 pub mod wire;
 
-pub use error::{ApiError, ErrorCode};
+pub use error::{ApiError, ErrorCode, is_retried};
 pub use ids::*;
 pub use kafka_protocol::messages;
 pub use kafka_protocol::protocol::StrBytes;

@@ -47,6 +47,9 @@ impl Groups {
                 code @ (ErrorCode::InvalidProducerEpoch | ErrorCode::InvalidTxnState) => code,
                 _ => for_client(error),
             })?;
+            if let Some(marker) = appended.preceded_by {
+                machine.replay_marker(marker).expect("groups take markers");
+            }
             replay(machine, &batch.bytes, Offset(0)..batch.header.end_offset())
                 .expect("the machine reads its own records");
             Ok(appended.end)

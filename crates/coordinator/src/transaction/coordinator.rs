@@ -188,6 +188,6 @@ impl Node {
     }
 }
 
-fn named(id: &str) -> Result<&str, ErrorCode> {
+pub(super) fn named(id: &str) -> Result<&str, ErrorCode> {
     if (1..=MAX_ID_BYTES).contains(&id.len()) { Ok(id) } else { Err(ErrorCode::InvalidRequest) }
 }

@@ -21,8 +21,16 @@ const VERSION: u8 = 0;
 const ID_BYTES: usize = 384;
 const TOPIC_BYTES: usize = 640;
 const PARTITION_BYTES: usize = 12;
-const MEMORY_WARNING: &str = "transactional ids take two thirds of transaction.memory.bytes, and new ones are refused \
-                              from three quarters; reuse ids, lower transactional.id.expiration.ms, or raise it";
+const IDS_WARNING: &str = "transactional ids take two thirds of transaction.memory.bytes, and new ones are refused from \
+                           three quarters; reuse ids, lower transactional.id.expiration.ms, or raise it";
+const OPEN_WARNING: &str = "open transactions are near their quarter of transaction.memory.bytes; raise it";
+
+/// Counted apart, so that idle ids can never leave transactions without room.
+#[derive(Default)]
+pub(super) struct Memories {
+    ids: Memory,
+    open: Memory,
+}
 
 pub(super) struct TransactionMachine {
     settings: Arc<Settings>,
@@ -34,7 +42,8 @@ pub(super) struct TransactionMachine {
     /// The ids whose markers nobody is sending yet.
     decided: Vec<String>,
     clock: Clock,
-    memory: Share,
+    ids: Share,
+    open: Share,
 }
 
 struct Entry {
@@ -47,14 +56,15 @@ struct Entry {
 }
 
 impl TransactionMachine {
-    pub(super) fn new(settings: Arc<Settings>, memory: &Memory) -> Self {
+    pub(super) fn new(settings: Arc<Settings>, memory: &Memories) -> Self {
         Self {
             entries: BTreeMap::new(),
             timers: Timers::default(),
             next_sweep: None,
             decided: Vec::new(),
             clock: Clock::new(settings.transactional_id_expiration),
-            memory: memory.share(settings.transaction_memory_bytes, MEMORY_WARNING),
+            ids: memory.ids.share(settings.transaction_memory_bytes, IDS_WARNING),
+            open: memory.open.share(settings.transaction_memory_bytes / 4, OPEN_WARNING),
             settings,
         }
     }
@@ -76,7 +86,7 @@ impl TransactionMachine {
         step: &mut Step,
     ) -> Result<Incarnation, Setback> {
         if !self.entries.contains_key(id) {
-            if ID_BYTES + id.len() > self.memory.room(true) {
+            if ID_BYTES + id.len() > self.ids.room(true) {
                 return Err(ErrorCode::PolicyViolation.into());
             }
             let new = Transaction::new(spare.ok_or(Setback::NeedsId)?, timeout);
@@ -95,12 +105,12 @@ impl TransactionMachine {
         connected_at: Option<Instant>,
         step: &mut Step,
     ) -> Result<(), Setback> {
-        let (wall, room) = (step.wall, self.memory.room(false));
+        let (wall, room) = (step.wall, self.open.room(false));
         self.change(id, step, |transaction| {
-            let before = bytes(id, transaction);
+            let before = open_bytes(transaction);
             transaction.add(from, partitions, wall)?;
             // There is room again once other transactions have ended.
-            if bytes(id, transaction) - before > room { Err(ErrorCode::ConcurrentTransactions.into()) } else { Ok(()) }
+            if open_bytes(transaction) - before > room { Err(ErrorCode::ConcurrentTransactions.into()) } else { Ok(()) }
         })?;
         let entry = self.entries.get_mut(id).expect("it was just changed");
         entry.connected_at = entry.connected_at.max(connected_at);
@@ -188,8 +198,9 @@ impl TransactionMachine {
     }
 
     fn apply(&mut self, id: &str, transaction: Option<Transaction>) {
-        let size = |transaction: Option<&Transaction>| transaction.map_or(0, |transaction| bytes(id, transaction));
-        self.memory.replace(size(self.get(id)), size(transaction.as_ref()));
+        let (old, new) = (self.entries.get(id).map(|entry| &entry.stored), transaction.as_ref());
+        self.ids.replace(old.map_or(0, |_| ID_BYTES + id.len()), new.map_or(0, |_| ID_BYTES + id.len()));
+        self.open.replace(old.map_or(0, open_bytes), new.map_or(0, open_bytes));
         match (self.entries.get_mut(id), transaction) {
             (Some(entry), Some(stored)) => entry.stored = stored,
             (None, Some(stored)) => {
@@ -271,7 +282,6 @@ impl Machine for TransactionMachine {
     }
 }
 
-fn bytes(id: &str, transaction: &Transaction) -> usize {
-    let topics = transaction.partitions.values().map(|indexes| TOPIC_BYTES + indexes.len() * PARTITION_BYTES);
-    ID_BYTES + id.len() + topics.sum::<usize>()
+fn open_bytes(transaction: &Transaction) -> usize {
+    transaction.partitions.values().map(|indexes| TOPIC_BYTES + indexes.len() * PARTITION_BYTES).sum()
 }

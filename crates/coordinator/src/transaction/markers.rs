@@ -17,6 +17,8 @@ use crate::runtime::Shard;
 const COMMIT_PATIENCE: Duration = Duration::from_secs(5);
 const FIRST_DELAY: Duration = Duration::from_millis(10);
 const LONGEST_DELAY: Duration = Duration::from_millis(500);
+/// Attempts between two warnings, which is about a minute.
+const QUIET_ATTEMPTS: u64 = 128;
 
 impl Transactions {
     /// Writes a client's marker to a partition that this node leads, and waits for it to commit.
@@ -55,7 +57,7 @@ pub(super) async fn finish(
 impl Post {
     async fn deliver(&self, partition: PartitionId, closing: Closing) {
         let mut delay = FIRST_DELAY;
-        loop {
+        for attempt in 1_u64.. {
             let mut images = self.replicas.images();
             let state = images.borrow_and_update().partition(partition).map(|it| (it.leader, it.leader_epoch));
             let outcome = match state {
@@ -73,6 +75,10 @@ impl Post {
             match outcome {
                 // The producer has moved on in that partition, so an earlier copy of this marker is committed there.
                 Ok(()) | Err(ErrorCode::InvalidProducerEpoch | ErrorCode::InvalidTxnState) => return,
+                Err(error) if attempt % QUIET_ATTEMPTS == 0 => {
+                    let producer = closing.marker.producer;
+                    tracing::warn!("a transaction of producer {producer} cannot end in partition {partition}: {error}");
+                }
                 Err(error) => tracing::debug!("a marker for partition {partition} must be sent again: {error}"),
             }
             _ = self.host.timeout(delay, images.changed()).await;

@@ -20,10 +20,10 @@ use sortie_protocol::{BrokerId, ErrorCode, Offset, ProducerId};
 use sortie_replica::Replicas;
 
 use crate::Groups;
-use crate::runtime::{Memory, Runtime, Shard};
+use crate::runtime::{Runtime, Shard};
 use calls::Post;
 pub use calls::list_messages;
-use machine::TransactionMachine;
+use machine::{Memories, TransactionMachine};
 pub use state::{Incarnation, Phase, Transaction};
 
 /// The refusal of a request of the older protocol that may be a late one of an earlier transaction, since its producer
@@ -52,7 +52,7 @@ impl Transactions {
     ) -> Self {
         let lines = Default::default();
         let post = Arc::new(Post { host: host.clone(), me, cluster, replicas: replicas.clone(), groups, lines });
-        let (memory, sender) = (Memory::default(), post.clone());
+        let (memory, sender) = (Memories::default(), post.clone());
         let blank = move || TransactionMachine::new(settings.clone(), &memory);
         let errands = move |shard: &Arc<Shard<_>>, machine: &mut TransactionMachine, end: Offset| {
             let decided = machine.take_decided().into_iter();

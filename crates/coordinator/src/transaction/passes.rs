@@ -7,6 +7,7 @@ use sortie_protocol::{ErrorCode, PartitionId};
 use sortie_replica::{Partition, Pass};
 
 use super::calls::{Call, Question, Reply, Word};
+use super::coordinator::named;
 use super::{Incarnation, Transactions};
 use crate::partition_for;
 
@@ -50,7 +51,7 @@ impl Transactions {
         enrol: bool,
     ) -> Result<Word, ErrorCode> {
         use ErrorCode::{CoordinatorLoadInProgress, CoordinatorNotAvailable, NetworkException, NotCoordinator};
-        let host = &self.node.post.host;
+        let (id, host) = (named(id)?, &self.node.post.host);
         let deadline = host.now() + PATIENCE;
         loop {
             match self.ask_once(Question { id: id.to_owned(), from, partitions: partitions.clone(), enrol }).await {

@@ -22,6 +22,8 @@ pub struct Transaction {
     pub producer: Incarnation,
     /// What the same client had before, until it opens a transaction. A request that names this is a retry.
     previous: Option<Incarnation>,
+    /// Its transaction was aborted for it.
+    was_fenced: bool,
     pub timeout: Duration,
     pub phase: Phase,
     pub partitions: BTreeMap<TopicId, BTreeSet<i32>>,
@@ -86,7 +88,7 @@ impl Transaction {
     pub(super) fn new(id: ProducerId, timeout: Duration) -> Self {
         let (previous, partitions, started_at, changed_at) = Default::default();
         let producer = Incarnation { id, epoch: ProducerEpoch(0) };
-        Self { producer, previous, timeout, phase: Phase::Empty, partitions, started_at, changed_at }
+        Self { producer, previous, was_fenced: false, timeout, phase: Phase::Empty, partitions, started_at, changed_at }
     }
 
     pub(super) fn includes(&self, partition: PartitionId) -> bool {
@@ -166,7 +168,9 @@ impl Transaction {
         now: Timestamp,
     ) -> Result<(), Setback> {
         if Some(from) == self.previous && self.phase != Phase::Empty {
-            self.confirm(wanted)?;
+            // Streams recovers from being fenced, but not from INVALID_TXN_STATE.
+            self.confirm(wanted)
+                .map_err(|wrong| if self.was_fenced { ErrorCode::ProducerFenced.into() } else { wrong })?;
             self.producer = usable(self.producer, spare)?;
             return Ok(());
         }
@@ -176,7 +180,7 @@ impl Transaction {
             return Err(ErrorCode::InvalidTxnState.into());
         }
         let marker = self.raised();
-        (self.producer, self.previous) = (usable(marker, spare)?, Some(from));
+        (self.producer, self.previous, self.was_fenced) = (usable(marker, spare)?, Some(from), false);
         if self.phase == Phase::Ongoing {
             self.phase = Phase::Ending { outcome: wanted, marker, raises_epoch: true };
         } else {
@@ -188,7 +192,7 @@ impl Transaction {
     /// Aborts the open transaction in a higher epoch, which shuts its producer out of every partition (T5). Only
     /// `survivor` may go on afterwards.
     pub(super) fn fence(&mut self, survivor: Option<Incarnation>) {
-        (self.producer, self.previous) = (self.raised(), survivor);
+        (self.producer, self.previous, self.was_fenced) = (self.raised(), survivor, true);
         self.phase = Phase::Ending { outcome: Outcome::Abort, marker: self.producer, raises_epoch: true };
     }
 

@@ -10,10 +10,10 @@ use sortie_protocol::batch::Builder;
 use sortie_protocol::batch::Outcome::{self, Abort, Commit};
 use sortie_protocol::{Offset, PartitionId, ProducerEpoch, ProducerId, Timestamp, TopicId, Uuid};
 
-use super::machine::TransactionMachine;
+use super::machine::{Memories, TransactionMachine};
 use super::state::Setback::{self, Ending, NeedsId, Refused};
 use super::{Incarnation, Phase};
-use crate::runtime::{Machine, Memory, Step, replay};
+use crate::runtime::{Machine, Step, replay};
 
 const TIMEOUT: Duration = Duration::from_secs(60);
 const PARTITION: PartitionId = PartitionId { topic: TopicId(Uuid::from_u128(1)), index: 0 };
@@ -34,7 +34,7 @@ impl Bench {
     /// Producer 1 has the id, in this epoch.
     fn at_epoch(epoch: i16) -> Self {
         let settings = Arc::new(Settings { transaction_memory_bytes: 64 << 10, ..Settings::default() });
-        let machine = TransactionMachine::new(settings.clone(), &Memory::default());
+        let machine = TransactionMachine::new(settings.clone(), &Memories::default());
         let mut bench = Self { settings, machine, log: Vec::new(), now: Instant::now(), spare: Some(ProducerId(1)) };
         (0..=epoch).for_each(|epoch| assert_eq!(bench.init(None), Ok(life(1, epoch))));
         bench.spare = None;
@@ -73,7 +73,7 @@ impl Bench {
     }
 
     fn fail_over(&mut self) {
-        let mut loaded = TransactionMachine::new(self.settings.clone(), &Memory::default());
+        let mut loaded = TransactionMachine::new(self.settings.clone(), &Memories::default());
         for batch in &self.log {
             replay(&mut loaded, &batch.clone().finish().bytes, Offset(0)..Offset(i64::MAX)).unwrap();
         }
@@ -105,6 +105,14 @@ fn t5_a_fenced_producer_changes_nothing() {
     bench.add(life(1, 2)).unwrap();
     assert_eq!(bench.init(Some(life(1, 0))), Err(Refused(ProducerFenced)));
     assert_eq!(bench.machine.get("t").unwrap().phase, Phase::Ongoing);
+}
+
+#[test]
+fn t5_a_producer_that_has_timed_out_is_fenced_until_it_aborts() {
+    let mut bench = Bench::at_epoch(0);
+    bench.add(life(1, 0)).unwrap();
+    bench.advance(TIMEOUT);
+    assert_eq!([Commit, Abort].map(|it| bench.end(life(1, 0), it)), [Err(Refused(ProducerFenced)), Ok(life(1, 1))]);
 }
 
 #[test]
@@ -147,5 +155,8 @@ fn a_flood_of_ids_is_refused_while_those_that_exist_go_on() {
     let mut init =
         |n| bench.step(|machine, step| machine.init(&format!("{n}"), None, TIMEOUT, Some(ProducerId(n)), step));
     assert_eq!((2..1000).find_map(|n| init(n).err()), Some(Refused(PolicyViolation)));
+    // A coordinator that takes over from another may have more ids than it would have let in.
+    bench.settings = Arc::new(Settings { transaction_memory_bytes: 8 << 10, ..Settings::default() });
+    bench.fail_over();
     assert_eq!(bench.add(life(1, 0)), Ok(()));
 }

@@ -113,18 +113,18 @@ impl Partition {
 }
 
 impl Leading {
-    /// Call this just before appending a batch that is no retry.
+    /// Call this just before appending a batch that is no retry. Returns the marker that it had to write first, if any.
     pub(super) fn admit(
         &mut self,
         log: &mut LogGuard,
         batch: &Header,
         pass: Option<&Pass>,
         now: Timestamp,
-    ) -> Result<(), ApiError> {
+    ) -> Result<Option<Marker>, ApiError> {
         let outside = |why| Err(ApiError::new(ErrorCode::InvalidTxnState, why));
-        let Some(producer) = batch.producer else { return Ok(()) };
+        let Some(producer) = batch.producer else { return Ok(None) };
         if !batch.is_transactional() && log.open_transactions().next().is_none() {
-            return Ok(());
+            return Ok(None);
         }
         let standing = log.standing(producer.id);
         let has_open = standing.is_some_and(|standing| standing.open_from.is_some());
@@ -132,11 +132,11 @@ impl Leading {
             return if has_open {
                 outside("the producer has a transaction open, and the batch is not in it")
             } else {
-                Ok(())
+                Ok(None)
             };
         }
         if is_open(standing, producer.epoch)? {
-            return Ok(());
+            return Ok(None);
         }
         let Some(Pass { inquiry, stamp, .. }) = pass.filter(|pass| pass.producer == (producer.id, producer.epoch))
         else {
@@ -155,14 +155,15 @@ impl Leading {
             let why = "the transaction's coordinator may have changed its mind; send the batch again";
             return Err(ApiError::new(ErrorCode::NotEnoughReplicas, why));
         }
-        if has_open {
+        self.positions.insert(producer.id, stamp.position);
+        Ok(has_open.then(|| {
             tracing::warn!("aborting a transaction of producer {} whose marker was lost", producer.id);
             let (coordinator_epoch, outcome) = (stamp.coordinator_epoch, Outcome::Abort);
-            let abort = Marker { producer: producer.id, epoch: producer.epoch, coordinator_epoch, outcome }.batch(now);
-            log.append_new(abort.header, &abort.bytes, inquiry.epoch, now);
-        }
-        self.positions.insert(producer.id, stamp.position);
-        Ok(())
+            let abort = Marker { producer: producer.id, epoch: producer.epoch, coordinator_epoch, outcome };
+            let batch = abort.batch(now);
+            log.append_new(batch.header, &batch.bytes, inquiry.epoch, now);
+            abort
+        }))
     }
 }
 

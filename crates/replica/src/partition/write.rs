@@ -3,7 +3,7 @@
 use std::future::poll_fn;
 use std::task::{Context, Poll, Waker};
 
-use sortie_protocol::batch::Checked;
+use sortie_protocol::batch::{Checked, Marker};
 use sortie_protocol::{ApiError, ErrorCode, LeaderEpoch, Offset, Timestamp};
 use sortie_storage::{LogGuard, SequenceError, Written};
 
@@ -23,6 +23,8 @@ pub struct Appended {
     pub end: Offset,
     pub max_timestamp: Timestamp,
     pub log_start: Offset,
+    /// What ended an earlier transaction of its producer, whose own marker this log had lost, just before it.
+    pub preceded_by: Option<Marker>,
 }
 
 /// A write that waits for its acknowledgement. Always poll it from the same task.
@@ -74,9 +76,9 @@ impl Partition {
             tracing::debug!("a batch is a retry of offset {} of {}", earlier.base, self.id);
             return Ok(leading.appended(&log, earlier));
         }
-        leading.admit(&mut log, &batch.header, pass, now)?;
+        let preceded_by = leading.admit(&mut log, &batch.header, pass, now)?;
         let written = log.append_new(batch.header, &batch.bytes, leader_epoch, now);
-        Ok(leading.appended(&log, written))
+        Ok(Appended { preceded_by, ..leading.appended(&log, written) })
     }
 
     /// Waits until all before `end` is committed. It fails if that does not happen within `epoch`.
@@ -123,7 +125,14 @@ impl Leading {
     pub(super) fn appended(&mut self, log: &LogGuard, written: Written) -> Appended {
         self.senders.fire();
         let (base, end, max_timestamp) = (written.base, written.end(), written.max_timestamp);
-        Appended { leader_epoch: self.decisions.epoch(), base, end, max_timestamp, log_start: log.start() }
+        Appended {
+            leader_epoch: self.decisions.epoch(),
+            base,
+            end,
+            max_timestamp,
+            log_start: log.start(),
+            preceded_by: None,
+        }
     }
 }
 

@@ -182,7 +182,7 @@ fn fail(
     end: Option<Place>,
     error: ApiError,
 ) {
-    if let Some(end) = end.filter(|_| error.code().is_retriable()) {
+    if let Some(end) = end.filter(|_| sortie_protocol::is_retried(error.code())) {
         cx.setbacks.note(end);
     }
     // A client may take any other offset for success (P6).
