@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use bytes::Bytes;
+use sortie_host::Instant;
 use sortie_protocol::{LeaderEpoch, Offset, PartitionId, TopicId, Uuid};
 
 /// Who a request claims to come from.
@@ -95,6 +96,8 @@ pub struct Beat<'a> {
     pub epoch: i32,
     pub client_id: &'a str,
     pub client_host: IpAddr,
+    /// When the request's connection was opened.
+    pub connected_at: Instant,
     pub rack: Option<&'a str>,
     pub rebalance_timeout: Option<Duration>,
     pub topics: Option<Vec<&'a str>>,

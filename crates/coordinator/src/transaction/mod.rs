@@ -26,8 +26,8 @@ pub use calls::list_messages;
 use machine::{Memories, TransactionMachine};
 pub use state::{Incarnation, Phase, Transaction};
 
-/// The refusal of a request of the older protocol that may be a late one of an earlier transaction, since its producer
-/// has used a newer connection (T2). A client that still means it must ask again on a new one.
+/// The refusal of a request that may be a late one, since its producer (T2) or member has used a newer connection.
+/// A client that still means it must ask again on a new one.
 pub const SUPERSEDED: ErrorCode = ErrorCode::NetworkException;
 
 /// A node's part in transactions. Its work stops when it is dropped.

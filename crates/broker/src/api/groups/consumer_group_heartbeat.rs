@@ -5,17 +5,19 @@
 
 use std::time::Duration;
 
-use sortie_coordinator::{Beat, Identity};
+use sortie_coordinator::{Beat, Identity, SUPERSEDED};
 use sortie_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use sortie_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use sortie_protocol::{ApiError, ErrorCode, PartitionId, TopicId, Uuid};
 
 use super::{Context, by_topic, metadata};
 
-pub(super) async fn handle(cx: &Context, request: ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse {
+pub(super) async fn handle(cx: &mut Context, request: ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse {
     answer(cx, request).await.unwrap_or_else(|error| {
+        cx.is_superseded = error.code() == SUPERSEDED;
+        let code = if cx.is_superseded { ErrorCode::NotCoordinator } else { error.code() };
         ConsumerGroupHeartbeatResponse::default()
-            .with_error_code(error.code().code())
+            .with_error_code(code.code())
             .with_error_message(Some(error.message.into_owned().into()))
     })
 }
@@ -85,6 +87,7 @@ fn beat<'a>(cx: &'a Context, request: &'a ConsumerGroupHeartbeatRequest) -> Beat
         epoch: request.member_epoch,
         client_id: cx.client_id.as_deref().unwrap_or_default(),
         client_host: cx.remote.ip(),
+        connected_at: cx.connected_at,
         rack: request.rack_id.as_deref(),
         rebalance_timeout: rebalance_timeout_ms.map(|ms| Duration::from_millis(ms.max(0) as u64)),
         topics: request.subscribed_topic_names.as_ref().map(|names| names.iter().map(|name| name.as_str()).collect()),

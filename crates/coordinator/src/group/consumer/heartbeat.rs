@@ -10,6 +10,7 @@ use super::entry::Entry;
 use super::holding::{AWAY, Holding, Stage};
 use super::members::{Interest, Member, Profile};
 use super::{Consumer, Turn};
+use crate::SUPERSEDED;
 use crate::group::request::host_name;
 use crate::group::{Beat, Cause, Identity, Standing};
 
@@ -23,6 +24,7 @@ impl Consumer {
     /// For a heartbeat that is not a farewell.
     pub(in crate::group) fn admit<'a>(&self, beat: &Beat<'a>, turn: &Turn) -> Result<Claim<'a>, ApiError> {
         let id = beat.who.member_id;
+        self.check_connection(beat)?;
         self.check_seat(beat.who, turn)?;
         let mut predecessor = None;
         if beat.epoch != 0 {
@@ -42,14 +44,8 @@ impl Consumer {
 
     pub(in crate::group) fn beat(&mut self, beat: &Beat, claim: Claim, turn: &mut Turn) -> Standing {
         let id = beat.who.member_id;
-        // A member that is known to have moved on did not send this just now, and may own more than it says here.
-        let is_overtaken = self.members.get(id).is_some_and(|Member { holding, watch, .. }| {
-            beat.epoch != 0 && beat.epoch != holding.epoch && watch.confirmed == Some(holding.epoch)
-        });
-        let has_changed = !is_overtaken && self.grant(claim, beat.owned.as_ref(), turn);
-        if !is_overtaken {
-            self.members.watch(id).confirmed = Some(beat.epoch);
-        }
+        let has_changed = self.grant(claim, beat.owned.as_ref(), turn);
+        self.members.watch(id).connected_at = Some(beat.connected_at);
         // A client that has missed an answer says everything again.
         let is_full = beat.rebalance_timeout.is_some()
             && (beat.topics.is_some() || beat.pattern.is_some())
@@ -63,6 +59,7 @@ impl Consumer {
     }
 
     pub(in crate::group) fn depart(&mut self, beat: &Beat, turn: &mut Turn) -> Result<Standing, ApiError> {
+        self.check_connection(beat)?;
         let (id, member) = (beat.who.member_id, self.members.check(beat.who)?);
         if beat.epoch == AWAY {
             // Its successor may commit for these at once, whatever epoch it is given.
@@ -82,6 +79,16 @@ impl Consumer {
         if self.members.check(who).is_ok_and(|member| member.holding.epoch != AWAY) {
             self.renew(who.member_id, turn);
         }
+    }
+
+    /// A request that the member gave up on may still arrive, and its epoch need not show that. Believing that it has
+    /// joined, has left or owns only what it did then would give away partitions that it is reading.
+    fn check_connection(&self, beat: &Beat) -> Result<(), ApiError> {
+        let newest = self.members.get(beat.who.member_id).and_then(|member| member.watch.connected_at);
+        if Some(beat.connected_at) < newest {
+            return Err(ApiError::new(SUPERSEDED, "the member has used a newer connection"));
+        }
+        Ok(())
     }
 
     /// When the member should report again. No heartbeat is held back for news, since commits would queue behind it.

@@ -64,8 +64,8 @@ pub(super) struct Watch {
     pub rebalance: Option<Instant>,
     /// By when a guest must have asked for its assignment.
     pub sync: Option<Instant>,
-    /// The latest epoch that it has shown that it knows.
-    pub confirmed: Option<i32>,
+    /// When the newest connection that it has used was opened.
+    pub connected_at: Option<Instant>,
 }
 
 impl Watch {

@@ -37,7 +37,7 @@ impl GroupMachine {
         let offsets = group.offsets.select(|_, _| true);
         step.allow_cut();
         self.remove_offsets(id, offsets, step);
-        self.erase_consumer(id, step);
+        self.edit(id, |group| group.erase_consumer(id, step));
         self.record(Record::GroupRemoved { group: id }, step);
         Ok(())
     }

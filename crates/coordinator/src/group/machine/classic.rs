@@ -26,9 +26,7 @@ impl GroupMachine {
             return Err(ErrorCode::UnknownMemberId);
         }
         let room = self.room_for(id);
-        let pending = self.with_members(id, step, |group, now| group.join(join, &settings, room, now))?;
-        self.erase_consumer(id, step);
-        Ok(pending)
+        self.with_members(id, step, |group, now| group.join(join, &settings, room, now))
     }
 
     pub(in crate::group) fn sync(

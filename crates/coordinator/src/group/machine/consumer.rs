@@ -49,15 +49,6 @@ impl GroupMachine {
         Ok(admission)
     }
 
-    /// Deletes the records of an empty consumer group, if this is one. Its offsets stay.
-    pub(super) fn erase_consumer(&mut self, id: &str, step: &mut Step) {
-        self.edit(id, |group| {
-            let Some(consumer) = group.consumer.take() else { return };
-            group.changed_at = consumer.emptied_at().unwrap_or(group.changed_at);
-            consumer.erase(id, step);
-        });
-    }
-
     pub(super) fn apply_entry(&mut self, id: &str, entry: Entry) {
         self.edit(id, |group| {
             group.consumer.get_or_insert_default().apply(entry);
@@ -94,6 +85,14 @@ impl GroupMachine {
 }
 
 impl Group {
+    /// Deletes the records of an empty consumer group, if this is one. Its offsets stay.
+    pub(super) fn erase_consumer(&mut self, id: &str, step: &mut Step) {
+        if let Some(consumer) = self.consumer.take() {
+            self.changed_at = consumer.emptied_at().unwrap_or(self.changed_at);
+            consumer.erase(id, step);
+        }
+    }
+
     /// The first member of the consumer protocol joins. The records of the change are in one batch.
     fn upgrade(&mut self, beat: &Beat, turn: &mut Turn) -> Result<Standing, ApiError> {
         let mut consumer = Consumer::succeeding(&self.classic, turn)?;

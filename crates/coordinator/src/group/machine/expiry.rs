@@ -26,7 +26,7 @@ impl GroupMachine {
             if group.offsets.len() == 0 && group.emptied_at().is_some_and(|at| age(at, now) >= linger) {
                 groups += 1;
                 step.allow_cut();
-                self.erase_consumer(&id, step);
+                self.edit(&id, |group| group.erase_consumer(&id, step));
                 self.record(Record::GroupRemoved { group: &id }, step);
             }
         }

@@ -133,6 +133,9 @@ impl GroupMachine {
         let at = self.clock.stamp(step);
         self.edit(id, |group| {
             let outcome = change(&mut group.classic, step.now);
+            if !group.classic.is_idle() {
+                group.erase_consumer(id, step);
+            }
             if let Some(snapshot) = group.classic.take_snapshot(at) {
                 let (generation, members) = (snapshot.generation, snapshot.members.len());
                 tracing::debug!(group = id, generation, members, "storing");

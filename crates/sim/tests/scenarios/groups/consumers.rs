@@ -137,6 +137,21 @@ fn t6_a_partition_that_is_being_given_up_has_one_owner_through_failovers() {
 }
 
 #[test]
+fn t6_a_partition_is_not_released_by_a_late_heartbeat() {
+    run(Setup::nodes(3), async |cluster| {
+        let template = Member::first(cluster).await;
+        let mut late_copy = Consumer::new(&template, "a").await;
+        let (mut a, mut b) = (Consumer::new(&template, "a").await, Consumer::new(&template, "b").await);
+        a.comes_to_own(2).await;
+        b.beat().await.unwrap();
+        a.comes_to_own(1).await;
+        assert_eq!((late_copy.beat().await, late_copy.beat().await), (Err(NotCoordinator), Err(NetworkException)));
+        b.beat().await.unwrap();
+        assert!(b.owned.is_empty());
+    });
+}
+
+#[test]
 fn t8_no_member_hears_of_a_partition_before_that_is_replicated() {
     run(Setup::nodes(3), async |cluster| {
         let template = Member::first(cluster).await;

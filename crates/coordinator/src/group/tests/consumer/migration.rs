@@ -137,3 +137,22 @@ fn a_guest_that_does_not_join_or_sync_in_time_is_dropped() {
         assert_eq!(bench.told(idle("new", 2)), (3, Some(vec![0, 1, 2, 3])));
     }
 }
+
+#[test]
+fn an_empty_group_takes_either_protocol_and_keeps_its_offsets_and_history() {
+    let mut bench = Bench::consumers(Settings::default());
+    bench.commit(who(""), -1, 7).unwrap();
+    bench.told(joining("new"));
+    bench.told(idle("new", -1));
+    assert_eq!(bench.join(member("unknown")).err(), Some(UnknownMemberId));
+    assert_eq!(bench.group().epoch, 3);
+
+    let pending = bench.join(newcomer()).unwrap();
+    bench.advance(3);
+    bench.sync(&joined(pending).member_id, 1, &[]).unwrap();
+    let endings = bench.machine.rebalances(GROUP).unwrap().into_iter().map(|it| it.ending.unwrap());
+    let endings = Vec::from_iter(endings.map(|it| (it.kind, it.generation, it.took.as_secs())));
+    assert_eq!(endings, [(Kind::Consumer, 2, 0), (Kind::Consumer, 3, 0), (Kind::Classic, 1, 3)]);
+    bench.fail_over();
+    assert_eq!((bench.machine.describe(GROUP).unwrap().state, bench.offset(TOPIC)), (State::Stable, Some(7)));
+}

@@ -3,10 +3,15 @@
 mod churn;
 mod migration;
 
+use std::sync::LazyLock;
+
 use sortie_metadata::{self as metadata, Scope};
 use sortie_protocol::{BrokerId, PartitionEpoch, PartitionId, ProducerId};
 
 use super::*;
+use crate::SUPERSEDED;
+
+static CONNECTED_AT: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 impl Bench {
     /// With a topic "t" of four partitions, and no wait between assignments.
@@ -97,6 +102,7 @@ fn idle(id: &str, epoch: i32) -> Beat<'_> {
         epoch,
         client_id: "c",
         client_host: Ipv4Addr::LOCALHOST.into(),
+        connected_at: *CONNECTED_AT,
         rack: None,
         rebalance_timeout: None,
         topics: None,
@@ -142,14 +148,13 @@ fn a_heartbeat_that_is_out_of_order_or_wrong_changes_nothing() {
 }
 
 #[test]
-fn a_late_copy_of_a_heartbeat_releases_nothing() {
+fn a_late_heartbeat_on_an_abandoned_connection_releases_nothing() {
     let mut bench = Bench::pair();
-    bench.told(idle("b", -1));
-    assert_eq!(bench.told(idle("a", 3)), (4, Some(vec![0, 1, 2, 3])));
-    bench.told(owning("a", 4, &[0, 1, 2, 3]));
+    bench.told(Beat { connected_at: *CONNECTED_AT + Duration::from_secs(1), ..idle("b", 3) });
     bench.told(joining("c"));
-    assert_eq!(bench.told(owning("a", 3, &[0, 1])), (4, None));
-    assert_eq!(bench.told(idle("c", 5)), (5, None));
+    for late in [joining("b"), owning("b", 3, &[]), idle("b", -1)] {
+        bench.assert_refused(late, SUPERSEDED);
+    }
 }
 
 #[test]
