@@ -8,6 +8,7 @@ pub enum Gauge {
     End,
     Start,
     LeaderEpoch,
+    LastStable,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,6 +34,22 @@ pub enum Anomaly {
     /// Its writer was told that it was not written.
     RefusedButRead { value: Value, offset: i64 },
 
+    /// Its transaction was aborted, and a reader under `read_committed` or a replica's markers have it as committed.
+    AbortedRead { value: Value, offset: i64 },
+    /// Read under `read_committed` before its producer asked to commit. Of transactions that read each other's
+    /// writes, the first to ask has made such a read.
+    EarlyRead { value: Value, offset: i64 },
+    /// The last stable offset passed a record before its producer asked for the commit that it got.
+    EarlyStable { value: Value, offset: i64 },
+    /// A transaction took effect without this record.
+    Torn { value: Value },
+    /// A transaction took effect without this offset of its group.
+    TornOffset { offset: i64, committed: Option<i64> },
+    /// An input has other than one committed output, or has one though the group's offset has not passed it.
+    NotOnce { offset: i64, outputs: usize },
+
+    /// A transaction took effect whose producer had been replaced before it asked to commit.
+    FencedTransaction { id: String },
     /// Sent by a producer that had been replaced, and stored.
     FencedWrite { value: Value, offset: i64 },
     /// Both nodes answered as the leader of one epoch.
@@ -41,12 +58,14 @@ pub enum Anomaly {
     FencedCommit { partition: i32, generation: i32, current: i32 },
     /// One generation gave the partition to two members.
     TwoOwners { partition: i32, generation: i32 },
+    /// Two members each committed the partition after the other had been given it, and before giving it up.
+    SharedPartition { partition: i32, offset: i64 },
 
     /// An answer is below one that was given before the question was asked.
     WentBack { gauge: Gauge, from: i64, to: i64 },
     /// A group's offset is one that had been overwritten, or is gone.
     CommitWentBack { partition: i32, from: i64, to: Option<i64> },
-    /// A group's offset is one that nobody committed, or whose commit was refused.
+    /// A group's offset is one that nobody committed, or whose commit was refused, aborted or still undecided.
     PhantomCommit { partition: i32, offset: i64 },
     /// A reader was told that its position is not in the log.
     FalseReset { position: i64 },
@@ -55,6 +74,8 @@ pub enum Anomaly {
 
     /// Two final copies differ in what compaction and retention leave alone.
     Diverged { offset: i64, copies: [String; 2] },
+    /// Two final copies have different markers at one offset.
+    OutcomesDiffer { offset: i64, copies: [String; 2] },
     /// Compaction removed the newest value of a key.
     NewestMissing { key: Key, offset: i64, from: String },
     /// A final copy has a value of the key, and not the tombstone that came after it.
@@ -66,8 +87,12 @@ pub enum Anomaly {
     Leaderless,
     /// After healing, some replicas stay out of sync.
     ShortIsr { in_sync: usize, replicas: usize },
-    /// After healing, the group's latest generation gives the partition to nobody.
+    /// After healing, no member commits the partition.
     Unowned { partition: i32 },
+    /// After healing, the last stable offset stays behind.
+    Stuck { last_stable: i64, end: i64 },
+    /// A final copy has a record of a transaction, and no marker after it.
+    Hanging { offset: i64, copy: String },
 }
 
 /// Judges a partition's metadata, once the cluster has had its time to recover.
@@ -79,4 +104,9 @@ pub fn recovered(has_leader: bool, in_sync: usize, replicas: usize) -> Result<()
     } else {
         Ok(())
     }
+}
+
+/// Judges a last stable offset against an earlier end, once every transaction has had its time to end.
+pub fn stabilised(last_stable: i64, end: i64) -> Result<(), Anomaly> {
+    if last_stable < end { Err(Anomaly::Stuck { last_stable, end }) } else { Ok(()) }
 }

@@ -6,7 +6,7 @@ use crate::{Anomaly, Gauge, History, Record, Stored};
 
 pub(crate) struct Copy {
     name: String,
-    start: i64,
+    pub start: i64,
     records: Vec<(i64, Stored)>,
 }
 
@@ -20,13 +20,13 @@ impl History {
             let record @ Record { offset, .. } = record.into();
             if offset < end {
                 self.anomalies.push(Anomaly::Replayed { expected: end, offset });
-            } else if offset > end && !self.is_compacted {
+            } else if offset > end && !self.has_gaps {
                 self.anomalies.push(Anomaly::Skipped { expected: end, offset });
             }
             copy.records.extend(self.see(record).map(|stored| (offset, stored)));
             end = offset.saturating_add(1);
         }
-        if !self.is_compacted {
+        if !self.has_gaps {
             self.end_offset(self.known_end(), end);
         }
         self.find_missing(&copy, end);

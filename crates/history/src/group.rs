@@ -3,11 +3,14 @@
 use std::collections::BTreeMap;
 
 use crate::Anomaly;
+use crate::tenures::{Tenure, Tenures};
 
 #[derive(Default)]
 pub struct GroupHistory {
     /// By generation and partition.
     owners: BTreeMap<(i32, i32), String>,
+    /// These take the place of generations, if there are any.
+    tenures: Option<Tenures>,
     commits: Vec<Attempt>,
     /// By partition and offset.
     candidates: BTreeMap<(i32, i64), Vec<Commit>>,
@@ -33,11 +36,14 @@ struct Attempt {
     generation: Option<i32>,
     /// The latest generation when it was sent.
     current: Option<i32>,
+    tenure: Option<Tenure>,
     outcome: Outcome,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Outcome {
+    /// Its transaction has not been asked to commit.
+    Pending,
     Unknown,
     Refused,
     /// It took effect before this commit was sent.
@@ -45,8 +51,16 @@ enum Outcome {
 }
 
 impl GroupHistory {
-    /// A member has received its assignment.
+    /// For a group that may use the consumer protocol.
+    pub fn of_any_protocol() -> Self {
+        Self { tenures: Some(Tenures::default()), ..Self::default() }
+    }
+
+    /// A member owns these partitions and no others. Call it whenever it has gained or given up any.
     pub fn assigned(&mut self, member: &str, generation: i32, partitions: &[i32]) {
+        if let Some(tenures) = &mut self.tenures {
+            return tenures.owns(member, partitions, Commit(self.commits.len()));
+        }
         for &partition in partitions {
             if self.owners.entry((generation, partition)).or_insert_with(|| member.to_owned()) != member {
                 self.anomalies.push(Anomaly::TwoOwners { partition, generation });
@@ -54,17 +68,38 @@ impl GroupHistory {
         }
     }
 
-    /// A commit is about to be sent. Without the member's generation, fencing goes unchecked.
-    pub fn commit(&mut self, generation: Option<i32>, partition: i32, offset: i64) -> Commit {
-        let (commit, current) = (Commit(self.commits.len()), self.generation());
-        self.commits.push(Attempt { partition, offset, generation, current, outcome: Outcome::Unknown });
+    /// A commit is about to be sent. Without its member and that one's generation, fencing goes unchecked.
+    pub fn commit(&mut self, by: Option<(&str, i32)>, partition: i32, offset: i64) -> Commit {
+        let (commit, current) = (self.next_commit(), self.generation());
+        let generation = by.map(|(_, generation)| generation).filter(|_| self.tenures.is_none());
+        let tenure = by.zip(self.tenures.as_ref()).and_then(|((member, _), tenures)| tenures.of(member, partition));
+        self.commits.push(Attempt { partition, offset, generation, current, tenure, outcome: Outcome::Unknown });
         self.candidates.entry((partition, offset)).or_default().push(commit);
         commit
     }
 
+    /// The same within a transaction. It may not show until [`Self::release`].
+    pub(crate) fn commit_pending(&mut self, by: Option<(&str, i32)>, partition: i32, offset: i64) -> Commit {
+        let commit = self.commit(by, partition, offset);
+        self.commits[commit.0].outcome = Outcome::Pending;
+        commit
+    }
+
+    pub(crate) fn release(&mut self, commit: Commit) {
+        self.commits[commit.0].outcome = Outcome::Unknown;
+    }
+
+    pub(crate) fn took_effect(&self, commit: Commit) -> bool {
+        matches!(self.commits[commit.0].outcome, Outcome::Before(_))
+    }
+
+    pub fn next_commit(&self) -> Commit {
+        Commit(self.commits.len())
+    }
+
     pub fn acknowledged(&mut self, commit: Commit) {
-        let next = Commit(self.commits.len());
-        let Attempt { partition, generation, current, ref mut outcome, .. } = self.commits[commit.0];
+        let next = self.next_commit();
+        let Attempt { partition, offset, generation, current, tenure, ref mut outcome, .. } = self.commits[commit.0];
         if *outcome != Outcome::Unknown {
             return;
         }
@@ -73,12 +108,15 @@ impl GroupHistory {
         if let Some((generation, current)) = generation.zip(current).filter(|(own, current)| own < current) {
             self.anomalies.push(Anomaly::FencedCommit { partition, generation, current });
         }
+        if self.tenures.as_mut().zip(tenure).is_some_and(|(tenures, tenure)| tenures.prove(tenure, partition, commit)) {
+            self.anomalies.push(Anomaly::SharedPartition { partition, offset });
+        }
     }
 
     /// The commit failed with an error that means "not stored", and no earlier attempt can have stored it.
     pub fn refused(&mut self, commit: Commit) {
         let Attempt { partition, offset, ref mut outcome, .. } = self.commits[commit.0];
-        if std::mem::replace(outcome, Outcome::Refused) != Outcome::Unknown {
+        if matches!(std::mem::replace(outcome, Outcome::Refused), Outcome::Before(_)) {
             self.anomalies.push(Anomaly::PhantomCommit { partition, offset });
         }
     }
@@ -94,7 +132,9 @@ impl GroupHistory {
         let went_back = went_back.map(|from| Anomaly::CommitWentBack { partition, from, to: offset });
         let Some(offset) = offset else { return self.anomalies.extend(went_back) };
         let sent = self.candidates.get(&(partition, offset)).into_iter().flatten().rev().copied();
-        let mut sent = sent.filter(|commit| self.commits[commit.0].outcome != Outcome::Refused).peekable();
+        let mut sent = sent
+            .filter(|commit| !matches!(self.commits[commit.0].outcome, Outcome::Pending | Outcome::Refused))
+            .peekable();
         if sent.peek().is_none() {
             return self.anomalies.push(Anomaly::PhantomCommit { partition, offset });
         }
@@ -106,9 +146,9 @@ impl GroupHistory {
         }
     }
 
-    /// Judges the assignments, once the group has had its time to settle.
-    pub fn settled(&self, partitions: i32) -> Result<(), Anomaly> {
-        let is_owned = |partition| self.generation().is_some_and(|last| self.owners.contains_key(&(last, partition)));
+    /// Once the group has had its time to settle, each partition must have had a commit from `since` on.
+    pub fn settled(&self, partitions: i32, since: Commit) -> Result<(), Anomaly> {
+        let is_owned = |partition| self.floors.get(&partition).is_some_and(|&last| last >= since);
         (0..partitions).find(|&it| !is_owned(it)).map_or(Ok(()), |partition| Err(Anomaly::Unowned { partition }))
     }
 

@@ -12,11 +12,14 @@ mod group;
 mod markers;
 mod partition;
 mod record;
+mod tenures;
 #[cfg(test)]
 mod tests;
+mod transactions;
 
-pub use anomaly::{Anomaly, Gauge, recovered};
+pub use anomaly::{Anomaly, Gauge, recovered, stabilised};
 pub use group::{Commit, Floor, GroupHistory};
 pub use markers::{Marker, Markers};
 pub use partition::History;
 pub use record::{Key, Record, Stored, Value};
+pub use transactions::{Input, Instance, Sent, Transaction, Transactions};

@@ -1,6 +1,7 @@
 //! The history of one partition, while clients are at work.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 
 use crate::copy::Copy;
 use crate::{Anomaly, Gauge, Key, Record, Stored, Value};
@@ -14,12 +15,14 @@ const MOST_OVERHEAD: u64 = 128;
 pub struct History {
     tag: u32,
     pub(crate) is_compacted: bool,
+    /// Some offsets have nothing for a reader, because of compaction, markers or aborts.
+    pub(crate) has_gaps: bool,
     writes: Vec<Write>,
     /// By offset, all that was acknowledged or read.
     pub(crate) log: Vec<Slot>,
     pub(crate) keys: BTreeMap<Key, KeyState>,
     /// For each [`Gauge`], the most that a client has been promised.
-    floors: [i64; 3],
+    floors: [i64; 4],
     leaders: BTreeMap<i32, i32>,
     fenced: BTreeSet<u64>,
     /// The timestamp of the next send.
@@ -53,7 +56,7 @@ struct Write {
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Slot {
     pub record: Option<Stored>,
-    /// A reader of a compacted log found nothing here.
+    /// A reader of a log with gaps found nothing here.
     skipped: bool,
 }
 
@@ -72,7 +75,7 @@ impl History {
 
     /// For a log in which a record may vanish once a later one has its key, and a tombstone at any time.
     pub fn compacted(tag: u32) -> Self {
-        Self { is_compacted: true, ..Self::new(tag) }
+        Self { is_compacted: true, has_gaps: true, ..Self::new(tag) }
     }
 
     /// Makes a value of about `size` bytes. Those of one `writer` must be stored in the order of these calls.
@@ -123,8 +126,13 @@ impl History {
 
     /// The write failed with an error that means "not written", and no earlier attempt can have written it.
     pub fn refused(&mut self, value: Value) {
-        let write = &mut self.writes[value.0 as usize];
-        write.refused = true;
+        self.writes[value.0 as usize].refused = true;
+        self.withdraw(value);
+    }
+
+    /// If the write is a tombstone, it no longer explains why a value is gone.
+    pub(crate) fn withdraw(&mut self, value: Value) {
+        let write = &self.writes[value.0 as usize];
         if let (Some(key), None) = (write.key, write.size) {
             self.keys.entry(key).or_default().unseen_tombstones -= 1;
         }
@@ -143,14 +151,20 @@ impl History {
             self.see(record);
             if offset < expected {
                 self.anomalies.push(Anomaly::Replayed { expected, offset });
-            } else if self.is_compacted {
-                let gap = self.log.iter_mut().take(offset.max(0) as usize).skip(expected.max(0) as usize);
-                gap.for_each(|slot| slot.skipped = true);
+            } else if self.has_gaps {
+                self.skip(expected..offset);
             } else if offset > expected {
                 self.anomalies.push(Anomaly::Skipped { expected, offset });
             }
             expected = offset.saturating_add(1);
         }
+    }
+
+    /// A reader was given nothing for these offsets.
+    pub(crate) fn skip(&mut self, gap: Range<i64>) {
+        let end = (gap.end.max(0) as usize).min(self.writes.len() + MOST_EXTRA_OFFSETS);
+        self.log.resize(self.log.len().max(end), Slot::default());
+        self.log.iter_mut().take(end).skip(gap.start.max(0) as usize).for_each(|slot| slot.skipped = true);
     }
 
     /// A reader was told that `position`, which it had been given or had read up to, is out of range.
@@ -181,6 +195,12 @@ impl History {
     pub fn end_offset(&mut self, floor: i64, end: i64) {
         self.compare(Gauge::End, floor, end);
         self.raise(Gauge::End, end);
+    }
+
+    /// The same for the last stable offset.
+    pub fn last_stable_offset(&mut self, floor: i64, stable: i64) {
+        self.compare(Gauge::LastStable, floor, stable);
+        [Gauge::LastStable, Gauge::End].into_iter().for_each(|gauge| self.raise(gauge, stable));
     }
 
     /// The same for the start. That promises nothing, since a new leader may have yet to apply the retention.
@@ -256,7 +276,10 @@ impl History {
             }
         }
         for (offset, slot) in (0..).zip(&self.log).filter(|(_, slot)| slot.skipped) {
-            if let Some(key) = slot.record.and_then(|record| self.key_that_needs(record, offset)) {
+            let Some(record) = slot.record else { continue };
+            if !self.is_compacted {
+                self.anomalies.push(Anomaly::Skipped { expected: offset, offset: offset + 1 });
+            } else if let Some(key) = self.key_that_needs(record, offset) {
                 self.anomalies.push(Anomaly::NewestMissing { key, offset, from: "a read".into() });
             }
         }
@@ -286,7 +309,7 @@ impl History {
         stored
     }
 
-    fn identify(&self, Record { key, value: bytes, .. }: Record) -> Option<Stored> {
+    pub(crate) fn identify(&self, Record { key, value: bytes, .. }: Record) -> Option<Stored> {
         let key = key.and_then(Key::of);
         let Some(bytes) = bytes else { return key.filter(|key| self.keys.contains_key(key)).map(Stored::Tombstone) };
         let value = Value::claimed_by(bytes)?;

@@ -236,13 +236,35 @@ fn a_tombstone_of_unknown_outcome_may_have_come_and_gone_but_only_once() {
 fn a_partition_has_one_owner_and_a_replaced_member_commits_nothing() {
     let mut group = GroupHistory::default();
     group.assigned("a", 1, &[0]);
-    let in_time = group.commit(Some(1), 0, 10);
+    let in_time = group.commit(Some(("a", 1)), 0, 10);
     group.assigned("b", 2, &[0]);
-    let late = group.commit(Some(1), 0, 11);
+    let late = group.commit(Some(("a", 1)), 0, 11);
     [in_time, late].into_iter().for_each(|commit| group.acknowledged(commit));
     group.assigned("a", 2, &[0]);
     let fenced = FencedCommit { partition: 0, generation: 1, current: 2 };
     assert_eq!(group.take_anomalies(), [fenced, TwoOwners { partition: 0, generation: 2 }]);
+}
+
+#[test]
+fn under_any_protocol_two_members_do_not_commit_a_partition_in_turns() {
+    // Whether a's commits are sent before b is given the partition, and whether a has been given it anew by then.
+    for (is_in_time, has_regained, is_shared) in [(true, false, false), (false, true, false), (false, false, true)] {
+        let mut group = GroupHistory::of_any_protocol();
+        group.assigned("a", 5, &[0, 1]);
+        let early = group.commit(Some(("a", 5)), 0, 10);
+        group.assigned("b", 1, &[0]);
+        let [taken, kept] =
+            [("b", 0), ("a", 1)].map(|(member, partition)| group.commit(Some((member, 1)), partition, 11));
+        if has_regained {
+            [&[1][..], &[0, 1]].into_iter().for_each(|partitions| group.assigned("a", 6, partitions));
+        }
+        let last = if is_in_time { early } else { group.commit(Some(("a", 5)), 0, 12) };
+        [taken, kept, last].into_iter().for_each(|commit| group.acknowledged(commit));
+        assert_eq!(
+            group.take_anomalies(),
+            Vec::from_iter(is_shared.then_some(SharedPartition { partition: 0, offset: 12 }))
+        );
+    }
 }
 
 #[test]
@@ -270,8 +292,7 @@ fn after_healing_there_is_a_leader_a_full_isr_and_an_owner() {
     let verdicts = [recovered(false, 3, 3), recovered(true, 2, 3), recovered(true, 3, 3)];
     assert_eq!(verdicts, [Err(Leaderless), Err(ShortIsr { in_sync: 2, replicas: 3 }), Ok(())]);
     let mut group = GroupHistory::default();
-    group.assigned("a", 1, &[0, 1]);
-    assert_eq!(group.settled(2), Ok(()));
-    group.assigned("a", 2, &[0]);
-    assert_eq!(group.settled(2), Err(Unowned { partition: 1 }));
+    let [first, second] = [1, 0].map(|partition| group.commit(None, partition, 10));
+    [first, second].into_iter().for_each(|commit| group.acknowledged(commit));
+    assert_eq!([first, second].map(|since| group.settled(2, since)), [Ok(()), Err(Unowned { partition: 1 })]);
 }
