@@ -1,18 +1,12 @@
 //! A transactional producer that finds its brokers and retries.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 
 use bytes::Bytes;
+use sortie_protocol::Offset;
 use sortie_protocol::batch::{Builder, Outcome};
-use sortie_protocol::{Offset, StrBytes};
 
-use crate::{Client, Connection, Error, Membership, Partition, Protocol, Role, Transactor};
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Destination {
-    Leader(Partition),
-    Coordinator(Role, StrBytes),
-}
+use crate::{Client, Connection, Connections, Destination, Error, Membership, Partition, Protocol, Role, Transactor};
 
 /// Each call retries for as long as that can help, and is safe to cancel.
 pub struct TransactionalProducer {
@@ -20,7 +14,7 @@ pub struct TransactionalProducer {
     /// How often it has sent a request again. After that, a refusal says nothing about the earlier attempt.
     pub retries: u64,
     client: Client,
-    connections: BTreeMap<Destination, Connection>,
+    connections: Connections,
     /// What the older protocol has added to the open transaction.
     added: BTreeSet<Destination>,
 }
@@ -33,7 +27,7 @@ macro_rules! persist {
             let attempt = async {
                 let mut $connection = $self.take_connection(&to).await?;
                 let done = $step.await?;
-                $self.connections.insert(to.clone(), $connection);
+                $self.connections.keep(to.clone(), $connection);
                 Ok::<_, Error>(done)
             };
             match attempt.await {
@@ -48,7 +42,13 @@ macro_rules! persist {
 impl TransactionalProducer {
     pub fn new(client: &Client, mut transactor: Transactor) -> Self {
         transactor.write_timeout_ms = client.broker_timeout_ms();
-        Self { transactor, retries: 0, client: client.clone(), connections: BTreeMap::new(), added: BTreeSet::new() }
+        Self {
+            transactor,
+            retries: 0,
+            client: client.clone(),
+            connections: Connections::new(client),
+            added: BTreeSet::new(),
+        }
     }
 
     /// See [`Transactor::init`].
@@ -106,11 +106,7 @@ impl TransactionalProducer {
 
     /// Gives up the connection that its next request there would have used, so that one opens another.
     pub async fn take_connection(&mut self, to: &Destination) -> Result<Connection, Error> {
-        match (self.connections.remove(to), to) {
-            (Some(connection), _) => Ok(connection),
-            (None, Destination::Leader(partition)) => self.client.connect_to_leader(partition).await,
-            (None, Destination::Coordinator(role, key)) => self.client.connect_to_coordinator(*role, key).await,
-        }
+        self.connections.take(to).await
     }
 
     fn must_add(&self, destination: &Destination) -> bool {

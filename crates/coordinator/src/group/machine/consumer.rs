@@ -74,6 +74,7 @@ impl GroupMachine {
             if let Some(consumer) = &mut group.consumer {
                 consumer.take_triggers().into_iter().for_each(|trigger| group.history.note(trigger, turn.step));
                 if let Some(protocol) = consumer.classic_protocol(turn) {
+                    tracing::debug!(group = id, "a group with members becomes a classic group");
                     group.classic = consumer.downgrade(&protocol, turn);
                     (group.consumer, group.changed_at, group.stored) = (None, stamp, true);
                 }
@@ -97,6 +98,9 @@ impl Group {
     fn upgrade(&mut self, beat: &Beat, turn: &mut Turn) -> Result<Standing, ApiError> {
         let mut consumer = Consumer::succeeding(&self.classic, turn)?;
         let claim = consumer.admit(beat, turn)?;
+        if self.classic.len() > 0 {
+            tracing::debug!(group = turn.group, "a group with members becomes a consumer group");
+        }
         std::mem::take(&mut self.classic).disband();
         if self.stored {
             Record::GroupRemoved { group: turn.group }.write(turn.step);

@@ -80,7 +80,10 @@ fn draw_setup(world: &World) -> Setup {
     settings.cleaner_map_bytes = rng.choice([1 << 10, 1 << 20]).unwrap();
     settings.cleaner_bytes_per_second = rng.choice([None, Some(200_000)]).unwrap();
     settings.scrub_interval = SCRUB_INTERVAL;
+    settings.transactions_topic_partitions = 2;
     settings.group_min_session_timeout = seconds(1);
+    settings.consumer_session_timeout = millis(sortie_copier::TIMEOUT_MS as u64);
+    settings.consumer_assignment_interval = rng.choice([millis(0), seconds(1)]).unwrap();
     settings.group_initial_rebalance_delay = millis(200);
     // A node whose clock is a day behind would refuse every record.
     settings.topic_defaults.timestamp_after_max_ms = i64::MAX;
@@ -101,7 +104,6 @@ async fn suffer(cluster: &Cluster) -> usize {
     }
     nemesis.recover().await;
     stage.finish().await;
-    cluster.verify().await;
     nemesis.faults()
 }
 

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use sortie_client::{Acks, Error, Reader};
-use sortie_host::BoxFuture;
+use sortie_client::{Acks, Reader};
+use sortie_copier::{Pace, assert_retriable};
+use sortie_host::{BoxFuture, Host};
 use sortie_protocol::Offset;
 use sortie_protocol::batch::Codec;
 use sortie_sim::Rng;
@@ -75,6 +76,10 @@ impl Worker {
     pub async fn rest(&mut self, most_ms: u64) -> bool {
         tokio::time::sleep(millis(self.rng.u64(..=most_ms))).await;
         !self.stopping.load(Relaxed)
+    }
+
+    pub fn into_pace(self, host: Host) -> Pace {
+        Pace { rng: self.rng, host, stopping: self.stopping }
     }
 
     pub fn shape(&mut self) -> Shape {
@@ -157,8 +162,4 @@ pub async fn watch_the_ends(mut worker: Worker) {
         };
         _ = watch.await.inspect_err(assert_retriable);
     }
-}
-
-pub fn assert_retriable(error: &Error) {
-    assert!(error.is_retriable(), "a client would give up on {:?}: {error}", error.code());
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use parking_lot::{Mutex, MutexGuard};
 use sortie_client::{Acks, Client, Error, Fetched, Partition, Reader, Record};
+use sortie_copier::as_seen;
 use sortie_history::{Anomaly, History, Key, Value};
 use sortie_protocol::batch::{Builder, Codec, Marker};
 use sortie_protocol::messages::create_topics_request::CreatableTopicConfig;
@@ -102,7 +103,7 @@ impl Log {
         history
     }
 
-    pub fn forgo_history(&self) {
+    pub(super) fn forgo_history(&self) {
         self.forgoes_history.store(true, Relaxed);
     }
 
@@ -254,10 +255,6 @@ impl Log {
 fn next_key((rng, drawn): &mut (Rng, u32)) -> (Key, bool) {
     *drawn += 1;
     (Key(*drawn / RECORDS_PER_NEW_KEY + rng.u32(..LIVE_KEYS)), rng.u32(..3) == 0)
-}
-
-fn as_seen(record: &Record) -> sortie_history::Record<'_> {
-    sortie_history::Record { offset: record.offset.0, key: record.key.as_deref(), value: record.value.as_deref() }
 }
 
 pub fn assert_no_anomaly(place: &str, anomalies: &[Anomaly]) {

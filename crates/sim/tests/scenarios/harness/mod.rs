@@ -12,14 +12,16 @@ use std::time::Duration;
 
 use sortie_client::{Client, Partition};
 use sortie_config::{Secret, Settings};
-use sortie_protocol::BrokerId;
 use sortie_protocol::messages::MetadataRequest;
 use sortie_protocol::messages::create_topics_request::{
     CreatableReplicaAssignment, CreatableTopic, CreatableTopicConfig,
 };
+use sortie_protocol::{BrokerId, PartitionId};
 use sortie_sim::{Machine, Trace, Traffic, World};
 
-pub use self::load::{Load, Worker, assert_retriable, read, watch_the_ends, write_idempotently};
+pub use sortie_copier::assert_retriable;
+
+pub use self::load::{Load, Worker, read, watch_the_ends, write_idempotently};
 pub use self::log::{Log, Replica, Shape, assert_no_anomaly};
 pub use self::node::Node;
 pub use self::transactions::texts;
@@ -98,6 +100,9 @@ pub fn run_seed(seed: u64, setup: impl FnOnce(&World) -> Setup, scenario: impl A
         cluster.nodes.iter().for_each(Node::assert_no_halt);
     })
 }
+
+/// A replica of a log, and whose it is.
+pub type Stored = (PartitionId, String, Replica);
 
 pub struct Cluster {
     pub world: World,
@@ -222,32 +227,39 @@ impl Cluster {
     /// Ends a scenario: settles, demands progress, and checks each history against the log as a client reads it and
     /// as each replica has it on disk.
     pub async fn verify(&self) {
+        self.verify_all_but(&[]).await;
+    }
+
+    /// The same, but the replicas of some logs are returned for the caller to check.
+    pub async fn verify_all_but(&self, unchecked: &[PartitionId]) -> Vec<Stored> {
         self.settle().await;
         let logs = self.logs();
-        for log in logs.iter().filter(|log| log.has_history()) {
+        for log in logs.iter().filter(|log| log.has_history() && !unchecked.contains(&log.id())) {
             log.write(1).await;
         }
         self.settle().await;
         let mut seen = Vec::new();
         for log in &logs {
-            let given = log.read_copy().await;
-            if log.has_history() {
-                log.check_copy("the leader's answers", &given);
+            let given = if unchecked.contains(&log.id()) { None } else { Some(log.read_copy().await) };
+            if let Some(given) = given.as_ref().filter(|_| log.has_history()) {
+                log.check_copy("the leader's answers", given);
             }
             seen.push((log, given, self.nodes[0].sees(log, |_| true).await.replicas));
         }
         self.nodes.iter().for_each(|node| node.kill());
+        let mut left = Vec::new();
         for node in &self.nodes {
             let mut stored = node.replicas().await;
             for (log, given, _) in seen.iter().filter(|(.., replicas)| replicas.contains(&node.id())) {
                 let (name, copy) = (format!("the disk of {node}"), stored.remove(&log.id()).unwrap_or_default());
-                if log.has_history() {
-                    log.check_copy(&name, &copy)
-                } else {
-                    log.compare_committed(&name, given, &copy)
+                match given {
+                    None => left.push((log.id(), name, copy)),
+                    Some(_) if log.has_history() => log.check_copy(&name, &copy),
+                    Some(given) => log.compare_committed(&name, given, &copy),
                 }
             }
         }
+        left
     }
 }
 

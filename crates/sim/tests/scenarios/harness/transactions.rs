@@ -1,8 +1,9 @@
 //! Transactional producers and `read_committed` readers, for scenarios whose records are short texts.
 
 use sortie_client::{Protocol, Reader, Record, Role, TransactionalProducer, Transactor};
-use sortie_history::{Marker, Markers};
-use sortie_protocol::batch::{Builder, Codec, Outcome};
+use sortie_copier::as_marker;
+use sortie_history::Markers;
+use sortie_protocol::batch::{Builder, Codec};
 use sortie_protocol::{Offset, Timestamp};
 
 use super::{Cluster, Log, Node, Replica, eventually, promptly};
@@ -87,11 +88,7 @@ impl Log {
 
     /// Fails the run unless a replica's own markers commit what a reader was `given`, cleaning apart.
     pub(super) fn compare_committed(&self, name: &str, given: &Replica, stored: &Replica) {
-        let markers = Markers::new(stored.markers.iter().map(|(offset, marker)| Marker {
-            offset: offset.0,
-            producer: marker.producer.0,
-            commits: marker.outcome == Outcome::Commit,
-        }));
+        let markers = Markers::new(stored.markers.iter().map(as_marker));
         let commits = |record: &&Record| {
             let commits = markers.commits(record.transaction.map(|id| id.0), record.offset.0);
             commits.unwrap_or_else(|| panic!("{name} has no marker for offset {} of {}", record.offset, self.partition))

@@ -1,68 +1,64 @@
-//! A consumer group whose members come, go and oversleep, and an outsider who watches its offsets.
+//! A consumer group whose members, of either protocol, come, go and oversleep, and an outsider who watches its offsets.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use parking_lot::Mutex;
-use sortie_client::{Connection, Error};
+use sortie_client::GroupProtocol::{self, Classic, Consumer};
+use sortie_client::{Client, Connection, Error, Member, Membership, Partition, Role};
+use sortie_copier::{TIMEOUT_MS, note_ownership};
 use sortie_history::GroupHistory;
-use sortie_protocol::ErrorCode::{IllegalGeneration, MemberIdRequired, RebalanceInProgress, UnknownMemberId};
-use sortie_protocol::StrBytes;
-use sortie_protocol::messages::join_group_request::JoinGroupRequestProtocol;
-use sortie_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
-use sortie_protocol::messages::offset_fetch_request::OffsetFetchRequestTopic;
-use sortie_protocol::messages::sync_group_request::SyncGroupRequestAssignment;
-use sortie_protocol::messages::{
-    FindCoordinatorRequest, GroupId, HeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, OffsetCommitRequest,
-    OffsetFetchRequest, SyncGroupRequest,
-};
+use sortie_protocol::ErrorCode::{IllegalGeneration, RebalanceInProgress, StaleMemberEpoch, UnknownMemberId};
+use sortie_protocol::Offset;
+use sortie_sim::Rng;
 
 use super::settings;
 use crate::faults::Stage;
-use crate::harness::{Log, Worker, assert_no_anomaly, assert_retriable, eventually};
+use crate::harness::{Worker, assert_no_anomaly, assert_retriable, eventually};
 
 const PARTITIONS: i32 = 3;
-const SESSION_MS: i32 = 2500;
+const GROUP: &str = "readers";
 
 struct Group {
-    id: GroupId,
-    /// A partition of the topic that it commits for.
-    log: Log,
+    client: Client,
+    partitions: Vec<Partition>,
     history: Mutex<GroupHistory>,
     /// Each commit has an offset of its own, so that a fetch shows which one took effect.
     commits_sent: AtomicU64,
-    commits_stored: AtomicU64,
 }
 
 pub async fn start(stage: &mut Stage<'_>) {
-    let log = stage.topic("consumed", PARTITIONS, &[]).await.remove(0);
-    let (history, commits_sent, commits_stored) = Default::default();
-    let group =
-        Arc::new(Group { id: GroupId("readers".into()), log: log.clone(), history, commits_sent, commits_stored });
-    for _ in 0..stage.rng.usize(1..4) {
-        stage.spawn(&log, |worker| consume(worker, group.clone()));
-    }
-    stage.spawn(&log, |worker| watch(worker, group.clone()));
-
-    // Coordinators then load what compaction has left.
-    stage.spawn(&log, async |mut worker| {
-        let client = worker.log.client.clone();
-        while worker.rest(1000).await && !settings::set(&client, "__consumer_offsets", "segment.ms", "2000").await {}
+    let logs = stage.topic("consumed", PARTITIONS, &[]).await;
+    let (log, protocols) = (&logs[0], draw_protocols(&mut stage.rng));
+    let history = if protocols == [Classic] { GroupHistory::default() } else { GroupHistory::of_any_protocol() };
+    let group = Arc::new(Group {
+        client: log.client.clone(),
+        partitions: logs.iter().map(|log| log.partition.clone()).collect(),
+        history: history.into(),
+        commits_sent: 0.into(),
     });
+    for _ in 0..stage.rng.usize(1..4) {
+        stage.spawn(log, |worker| consume(worker, group.clone(), protocols));
+    }
+    stage.spawn(log, |worker| watch(worker, group.clone()));
+    settings::roll_often(stage, log, "__consumer_offsets");
 
     let healed = group.clone();
     stage.once_healed(async move {
-        let before = healed.commits_stored.load(Relaxed);
-        let goes_on = async || {
-            healed.history.lock().settled(PARTITIONS).map_err(|anomaly| format!("the checker found {anomaly:?}"))?;
-            (healed.commits_stored.load(Relaxed) > before).then_some(()).ok_or("the group commits nothing".into())
-        };
+        let since = healed.history.lock().next_commit();
+        let goes_on =
+            async || healed.history.lock().settled(PARTITIONS, since).map_err(|it| format!("the checker found {it:?}"));
         eventually(goes_on).await;
     });
     stage.once_stopped(async move {
-        log.client.retry(|| async { group.fetch(&mut group.connect().await?).await }).await.unwrap();
+        group.client.retry(|| async { group.fetch(&mut group.connect().await?).await }).await.unwrap();
         assert_no_anomaly("the group", &group.history.lock().take_anomalies());
     });
+}
+
+/// Where members use both, the group changes its protocol whenever the first or last of the newer kind comes or goes.
+pub fn draw_protocols(rng: &mut Rng) -> &'static [GroupProtocol] {
+    rng.choice([&[Classic][..], &[Consumer], &[Classic, Consumer], &[Classic, Classic, Consumer]]).unwrap()
 }
 
 /// Stays with a coordinator for as long as it answers, even if it has been deposed.
@@ -73,145 +69,75 @@ async fn watch(mut worker: Worker, group: Arc<Group>) {
     }
 }
 
-async fn consume(mut worker: Worker, group: Arc<Group>) {
-    let mut member = Member { group, id: StrBytes::new(), generation: -1, partitions: None };
+/// One member after another.
+async fn consume(mut worker: Worker, group: Arc<Group>, protocols: &[GroupProtocol]) {
     while worker.rest(200).await {
-        let Err(error) = member.work(&mut worker).await else { continue };
-        match error.code() {
-            Some(UnknownMemberId) => (member.id, member.partitions) = (StrBytes::new(), None),
-            Some(IllegalGeneration | RebalanceInProgress | MemberIdRequired) => member.partitions = None,
-            _ => assert_retriable(&error),
+        let (protocol, id) = (*worker.rng.choice(protocols).unwrap(), worker.rng.u64(..).to_string());
+        let mut member = Member::new(GROUP, protocol, id, &group.partitions, TIMEOUT_MS);
+        loop {
+            match group.work(&mut member, &mut worker).await.inspect_err(assert_retriable) {
+                Ok(mut coordinator) => break member.leave(&mut coordinator).await.unwrap_or_default(),
+                Err(_) if worker.rest(200).await => {}
+                Err(_) => return,
+            }
         }
     }
 }
 
 impl Group {
     async fn connect(&self) -> Result<Connection, Error> {
-        let request = FindCoordinatorRequest::default().with_coordinator_keys(vec![self.id.0.clone()]);
-        let found = self.log.client.call(&request).await?.coordinators.remove(0);
-        Error::check(found.error_code, None)?;
-        self.log.client.connect(&format!("{}:{}", found.host, found.port)).await
+        self.client.connect_to_coordinator(Role::Group, GROUP).await
     }
 
     async fn fetch(&self, coordinator: &mut Connection) -> Result<(), Error> {
-        let floors = Vec::from_iter((0..PARTITIONS).map(|partition| self.history.lock().floor(partition)));
-        let topic = OffsetFetchRequestTopic::default().with_name(self.log.partition.topic_name());
-        let request = OffsetFetchRequest::default()
-            .with_group_id(self.id.clone())
-            .with_topics(Some(vec![topic.with_partition_indexes((0..PARTITIONS).collect())]))
-            .with_require_stable(true);
-        let response = coordinator.call_at(7, &request).await?;
-        Error::check(response.error_code, None)?;
-        for answer in &response.topics[0].partitions {
-            Error::check(answer.error_code, None)?;
-            let offset = Some(answer.committed_offset).filter(|&offset| offset >= 0);
-            self.history.lock().fetched(floors[answer.partition_index as usize], offset);
+        let indexes = Vec::from_iter(0..PARTITIONS);
+        let floors = Vec::from_iter(indexes.iter().map(|&index| self.history.lock().floor(index)));
+        for (index, offset) in coordinator.stable_offsets(GROUP, &self.partitions[0].topic, &indexes).await? {
+            self.history.lock().fetched(floors[index as usize], offset.map(|offset| offset.0));
         }
         Ok(())
     }
-}
 
-struct Member {
-    group: Arc<Group>,
-    id: StrBytes,
-    generation: i32,
-    /// `None` until it has joined.
-    partitions: Option<Vec<i32>>,
-}
-
-impl Member {
-    /// Returns when it has left the group, or should stop.
-    async fn work(&mut self, worker: &mut Worker) -> Result<(), Error> {
-        let mut coordinator = self.group.connect().await?;
-        if self.partitions.is_none() {
-            self.partitions = Some(self.join(&mut coordinator).await?);
-            self.group.fetch(&mut coordinator).await?;
-        }
+    /// Returns when the member should leave.
+    async fn work(&self, member: &mut Member, worker: &mut Worker) -> Result<Connection, Error> {
+        let mut coordinator = self.connect().await?;
         loop {
+            note_ownership(&mut self.history.lock(), member);
+            let had = member.owned.len();
+            member.heartbeat(&mut coordinator).await?;
+            note_ownership(&mut self.history.lock(), member);
+            if member.owned.len() > had {
+                self.fetch(&mut coordinator).await?;
+            }
             // Now and then it sleeps through its session, and then commits as if nothing had happened.
-            let longest_ms = if worker.rng.u32(..40) == 0 { 3 * SESSION_MS as u64 } else { 400 };
-            if !worker.rest(longest_ms).await || worker.rng.u32(..100) == 0 {
-                return self.leave(&mut coordinator).await;
+            let longest_ms = if worker.rng.u32(..40) == 0 { 3 * TIMEOUT_MS as u64 } else { 400 };
+            if !worker.rest(longest_ms).await || worker.rng.u32(..40) == 0 {
+                return Ok(coordinator);
             }
-            if let Some(&partition) = worker.rng.choice(self.partitions.as_deref().unwrap_or_default()) {
-                self.commit(&mut coordinator, partition).await?;
+            // It is slow to revoke, and meanwhile commits what it should give up: nobody else may have that yet.
+            let revoking = member.owned.iter().find(|index| !member.assigned.contains(index));
+            if let Some(&index) = revoking.or_else(|| worker.rng.choice(&member.owned)) {
+                self.commit(&mut coordinator, &member.membership, index).await?;
             }
-            let request = HeartbeatRequest::default()
-                .with_group_id(self.group.id.clone())
-                .with_member_id(self.id.clone())
-                .with_generation_id(self.generation);
-            Error::check(coordinator.call(&request).await?.error_code, None)?;
+            if revoking.is_some() && worker.rng.u32(..3) == 0 {
+                tracing::debug!(target: "sortie_sim", "a member revokes a partition");
+                member.revoke();
+            }
         }
     }
 
-    async fn join(&mut self, coordinator: &mut Connection) -> Result<Vec<i32>, Error> {
-        let request = JoinGroupRequest::default()
-            .with_group_id(self.group.id.clone())
-            .with_member_id(self.id.clone())
-            .with_session_timeout_ms(SESSION_MS)
-            .with_rebalance_timeout_ms(SESSION_MS)
-            .with_protocol_type("numbers".into())
-            .with_protocols(vec![JoinGroupRequestProtocol::default().with_name("in turn".into())]);
-        let joined = coordinator.call(&request).await?;
-        if !joined.member_id.is_empty() {
-            self.id = joined.member_id.clone();
-        }
-        Error::check(joined.error_code, None)?;
-        self.generation = joined.generation_id;
-
-        let assignments = joined.members.iter().enumerate().map(|(place, member)| {
-            let is_its_turn =
-                |partition: &u8| (usize::from(*partition) + self.generation as usize) % joined.members.len() == place;
-            let partitions = Vec::from_iter((0..PARTITIONS as u8).filter(is_its_turn));
-            SyncGroupRequestAssignment::default()
-                .with_member_id(member.member_id.clone())
-                .with_assignment(partitions.into())
-        });
-        let request = SyncGroupRequest::default()
-            .with_group_id(self.group.id.clone())
-            .with_member_id(self.id.clone())
-            .with_generation_id(self.generation)
-            .with_protocol_type(joined.protocol_type.clone())
-            .with_protocol_name(joined.protocol_name.clone())
-            .with_assignments(assignments.collect());
-        let synced = coordinator.call(&request).await?;
-        Error::check(synced.error_code, None)?;
-        let partitions = Vec::from_iter(synced.assignment.iter().copied().map(i32::from));
-        self.group.history.lock().assigned(&self.id, self.generation, &partitions);
-        Ok(partitions)
-    }
-
-    async fn commit(&self, coordinator: &mut Connection, partition: i32) -> Result<(), Error> {
-        let Group { id, log, history, commits_sent, commits_stored } = &*self.group;
-        let offset = commits_sent.fetch_add(1, Relaxed) as i64;
-        let position =
-            OffsetCommitRequestPartition::default().with_partition_index(partition).with_committed_offset(offset);
-        let topic =
-            OffsetCommitRequestTopic::default().with_name(log.partition.topic_name()).with_partitions(vec![position]);
-        let request = OffsetCommitRequest::default()
-            .with_group_id(id.clone())
-            .with_member_id(self.id.clone())
-            .with_generation_id_or_member_epoch(self.generation)
-            .with_topics(vec![topic]);
-        let commit = history.lock().commit(Some(self.generation), partition, offset);
-        let outcome = Error::check(coordinator.call_at(9, &request).await?.topics[0].partitions[0].error_code, None);
+    async fn commit(&self, coordinator: &mut Connection, by: &Membership, index: i32) -> Result<(), Error> {
+        let offset = self.commits_sent.fetch_add(1, Relaxed) as i64;
+        let commit = self.history.lock().commit(Some((&by.member, by.generation)), index, offset);
+        let outcome = coordinator.commit_offset(by, &self.partitions[index as usize], Offset(offset)).await;
         match outcome.as_ref().map_err(Error::code) {
-            Ok(()) => {
-                history.lock().acknowledged(commit);
-                commits_stored.fetch_add(1, Relaxed);
-            }
-            Err(Some(UnknownMemberId | IllegalGeneration | RebalanceInProgress)) => {
+            Ok(()) => self.history.lock().acknowledged(commit),
+            Err(Some(UnknownMemberId | IllegalGeneration | RebalanceInProgress | StaleMemberEpoch)) => {
                 tracing::debug!(target: "sortie_sim", "a member's commit is fenced");
-                history.lock().refused(commit);
+                self.history.lock().refused(commit);
             }
-            Err(_) => {}
+            Err(_) => return outcome,
         }
-        outcome
-    }
-
-    async fn leave(&mut self, coordinator: &mut Connection) -> Result<(), Error> {
-        self.partitions = None;
-        let request = LeaveGroupRequest::default().with_group_id(self.group.id.clone());
-        coordinator.call_at(2, &request.with_member_id(std::mem::take(&mut self.id))).await.map(drop)
+        Ok(())
     }
 }

@@ -5,6 +5,7 @@ mod producers;
 mod records;
 mod settings;
 mod topics;
+mod transactions;
 
 use futures_util::future::LocalBoxFuture;
 
@@ -21,6 +22,7 @@ const WORKLOADS: &[(u32, Workload)] = &[
     (30, |stage| Box::pin(producers::fenced(stage))),
     (50, |stage| Box::pin(producers::pipelined(stage))),
     (50, |stage| Box::pin(groups::start(stage))),
+    (50, |stage| Box::pin(transactions::start(stage))),
     (40, |stage| Box::pin(topics::start(stage))),
     (40, |stage| Box::pin(settings::start(stage))),
 ];

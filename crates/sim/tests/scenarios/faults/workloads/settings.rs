@@ -6,7 +6,7 @@ use sortie_protocol::messages::incremental_alter_configs_request::{AlterConfigsR
 use sortie_protocol::messages::{CreatePartitionsRequest, ElectLeadersRequest, IncrementalAlterConfigsRequest};
 
 use crate::faults::Stage;
-use crate::harness::{UNSYNCED, Worker};
+use crate::harness::{Log, UNSYNCED, Worker};
 
 const TOPIC_RESOURCE: i8 = 2;
 
@@ -48,8 +48,16 @@ async fn meddle(mut worker: Worker, choices: Vec<(&'static str, &'static [&'stat
     }
 }
 
+/// Has an internal topic compacted, once it exists, so that coordinators load what compaction has left.
+pub(super) fn roll_often(stage: &mut Stage, log: &Log, topic: &'static str) {
+    stage.spawn(log, async move |mut worker| {
+        let client = worker.log.client.clone();
+        while worker.rest(1000).await && !set(&client, topic, "segment.ms", "2000").await {}
+    });
+}
+
 /// Tries once, and says whether it succeeded.
-pub(super) async fn set(client: &Client, topic: &str, setting: &'static str, value: &'static str) -> bool {
+async fn set(client: &Client, topic: &str, setting: &'static str, value: &'static str) -> bool {
     let config = AlterableConfig::default().with_name(setting.into()).with_value(Some(value.into()));
     let resource = AlterConfigsResource::default()
         .with_resource_type(TOPIC_RESOURCE)
