@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use rdkafka::ClientConfig;
+use sortie_copier::Pace;
+use sortie_host::Host;
 
 use super::ledger::Ledger;
 use crate::harness::librdkafka::{Settings, config};
@@ -42,7 +44,7 @@ impl Clients {
     }
 
     /// Starts a workload, which should return soon after [`Worker::rest`] says so.
-    pub fn add(&mut self, workload: fn(Worker)) {
+    pub fn add(&mut self, workload: impl FnOnce(Worker) + Send + 'static) {
         let Worker { ledger, rng, bootstrap, stopping } = &mut self.next;
         let worker = Worker {
             ledger: ledger.clone(),
@@ -51,6 +53,16 @@ impl Clients {
             stopping: stopping.clone(),
         };
         self.threads.push(std::thread::spawn(move || workload(worker)));
+    }
+
+    /// The same for one of `sortie_copier`'s.
+    pub fn add_paced<F: Future<Output = ()>>(
+        &mut self,
+        host: &Host,
+        workload: impl FnOnce(Pace) -> F + Send + 'static,
+    ) {
+        let host = host.clone();
+        self.add(|Worker { rng, stopping, .. }| block_on(workload(Pace { rng, host, stopping })));
     }
 
     /// Lets each client finish what it has begun, which it must be able to.
@@ -79,4 +91,8 @@ impl Worker {
     pub fn config(&self, settings: Settings) -> ClientConfig {
         config(&self.bootstrap, &[IMPATIENT, settings].concat())
     }
+}
+
+pub fn block_on<T>(work: impl Future<Output = T>) -> T {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work)
 }

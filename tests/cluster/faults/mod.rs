@@ -8,6 +8,7 @@
 //! | `SORTIE_BINARY=target/release/sortie` | runs that binary, which must be of the same commit |
 
 mod clients;
+mod copier;
 mod disks;
 mod group;
 mod ledger;
@@ -16,6 +17,7 @@ mod producers;
 mod proxy;
 mod readers;
 mod rig;
+mod transactions;
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -26,6 +28,7 @@ use self::clients::Clients;
 use self::ledger::Ledger;
 use self::nemesis::Nemesis;
 use self::rig::Rig;
+use self::transactions::Pipelines;
 use crate::harness::raw;
 
 const NODES: usize = 3;
@@ -44,7 +47,9 @@ fn real_faults_lose_and_repeat_nothing() {
     (0..3).for_each(|_| clients.add(readers::watch_ends));
     (0..2).for_each(|_| clients.add(group::consume));
     [readers::follow, readers::revisit, group::watch].into_iter().for_each(|it| clients.add(it));
+    let pipelines = Pipelines::start(&rig.proxy.bootstrap(), &mut clients);
     ledger.demand_progress();
+    pipelines.demand_progress(&ledger);
 
     let (mut nemesis, start) = (Nemesis::new(rng.fork()), Instant::now());
     for round in 0.. {
@@ -52,6 +57,7 @@ fn real_faults_lose_and_repeat_nothing() {
         let healed = Instant::now();
         rig.settle();
         ledger.demand_progress();
+        pipelines.demand_progress(&ledger);
         println!("{:.0?}, of which {:.1?} for this recovery: {}", start.elapsed(), healed.elapsed(), ledger.totals());
         if start.elapsed() >= duration {
             break;
@@ -61,11 +67,13 @@ fn real_faults_lose_and_repeat_nothing() {
 
     clients.finish();
     readers::read_everything(&rig.proxy.bootstrap(), &ledger);
+    pipelines.read_everything();
     let topics = raw::metadata(&rig.proxy.address(0)).topics;
     // A loaded machine can put a replica out of sync, and so behind, by itself.
     rig.settle();
     rig.kill(&Vec::from_iter(0..NODES), true);
-    disks::compare((0..NODES).map(|node| rig.data_dir(node)), &topics, &ledger);
+    disks::compare((0..NODES).map(|node| rig.data_dir(node)), &topics, &ledger, &pipelines);
+    pipelines.judge();
     ledger.assert_clean();
     let faults: u32 = nemesis.dealt.values().sum();
     println!("seed {seed}: {faults} faults in {suffered} s: {:?}\n{}, 0 anomalies", nemesis.dealt, ledger.totals());

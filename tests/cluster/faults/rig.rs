@@ -14,7 +14,8 @@ use super::proxy::Proxy;
 use crate::harness::Cluster;
 
 /// No fault that the nemesis deals is a reason to log any of these.
-const ALARMS: [&str; 3] = [" ERROR ", "panicked", "loses committed records"];
+const ALARMS: [&str; 5] =
+    [" ERROR ", "panicked", "loses committed records", "that had no coordinator", "whose marker was lost"];
 
 pub struct Rig {
     pub proxy: Proxy,
@@ -162,6 +163,9 @@ fn draw_settings(rng: &mut Rng) -> Vec<String> {
         ("log.retention.check.interval.ms", &["1s"]),
         ("log.cleaner.backoff.ms", &["1s"]),
         ("offsets.topic.num.partitions", &["3"]),
+        ("transaction.state.log.num.partitions", &["3"]),
+        ("group.consumer.session.timeout.ms", &["4s"]),
+        ("group.consumer.heartbeat.interval.ms", &["500ms"]),
         ("group.min.session.timeout.ms", &["1s"]),
     ];
     choices.map(|(name, values)| format!("{name}={}", rng.choice(values).unwrap())).into()
