@@ -29,10 +29,13 @@ pub fn build() -> PathBuf {
     messages.rsplit_once(r#""executable":""#).unwrap().1.split('"').next().unwrap().into()
 }
 
-/// Leaves unchanged files alone, so that the next build is incremental.
+/// Leaves unchanged files alone, so that the next build is incremental, and removes those that have gone.
 fn copy(path: &str, scratch: &Path) {
     let (from, to) = (Path::new(WORKSPACE).join(path), scratch.join(path));
     if from.is_dir() {
+        for stale in fs::read_dir(to).into_iter().flatten().flatten().filter(|it| !from.join(it.file_name()).exists()) {
+            fs::remove_dir_all(stale.path()).or_else(|_| fs::remove_file(stale.path())).unwrap();
+        }
         let names = fs::read_dir(from).unwrap().map(|entry| entry.unwrap().file_name());
         return names.for_each(|name| copy(&format!("{path}/{}", name.display()), scratch));
     }
