@@ -22,7 +22,9 @@ pub struct Pipelines(pub Vec<Arc<Pipeline>>);
 
 impl Pipelines {
     pub fn start(bootstrap: &str, clients: &mut Clients) -> Self {
-        let (host, addresses) = (Host::real("unused"), Vec::from_iter(bootstrap.split(',').map(String::from)));
+        // Clients start no task and touch no file, so each can use this on its own thread's runtime.
+        let host = block_on(async { Host::real("unused") });
+        let addresses = Vec::from_iter(bootstrap.split(',').map(String::from));
         let patient = Client::new(host.clone(), addresses.clone(), crate::harness::PATIENCE);
         let client = Client::new(host.clone(), addresses, Duration::from_secs(4));
         let start = |(group, librdkafka): (&str, Option<GroupProtocol>)| {
