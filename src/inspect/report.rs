@@ -38,6 +38,18 @@ pub enum Line<'a> {
         bytes: u64,
         bytes_in_file: u64,
     },
+    /// One that has no marker.
+    Transaction {
+        producer: i64,
+        epoch: i16,
+        first: i64,
+    },
+    AbortIndex {
+        file: &'a str,
+        base: i64,
+        end: i64,
+        entries: u32,
+    },
     Record(Record<'a>),
     Warning {
         message: &'a str,
@@ -55,6 +67,7 @@ pub struct Bounds {
     pub start: i64,
     pub end: i64,
     pub high_watermark: i64,
+    pub last_stable: i64,
 }
 
 #[derive(Serialize)]
@@ -65,6 +78,11 @@ pub struct Record<'a> {
     pub timestamp: i64,
     pub leader_epoch: i32,
     pub producer: Option<Producer>,
+    /// What became of it, if the record is in one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub transaction: Option<&'static str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub marker: Option<Marker>,
     pub key: Option<Text<'a>>,
     /// `None` for a tombstone.
     pub value_bytes: Option<usize>,
@@ -80,7 +98,14 @@ pub struct Record<'a> {
 pub struct Producer {
     pub id: i64,
     pub epoch: i16,
-    pub sequence: i32,
+    /// Markers have none, nor do the offsets that a transaction commits.
+    pub sequence: Option<i32>,
+}
+
+#[derive(Clone, Copy, Serialize)]
+pub struct Marker {
+    pub outcome: &'static str,
+    pub coordinator_epoch: i32,
 }
 
 #[derive(Serialize)]
@@ -152,18 +177,24 @@ impl fmt::Display for Line<'_> {
             }
             Self::Partition { partition, dir, bounds, bytes, .. } => {
                 write!(f, "  partition {partition}")?;
-                if let Some(Bounds { start, end, high_watermark }) = bounds {
-                    write!(f, " start={start} end={end} high-watermark={high_watermark}")?;
+                if let Some(Bounds { start, end, high_watermark, last_stable }) = bounds {
+                    write!(f, " start={start} end={end} high-watermark={high_watermark} last-stable={last_stable}")?;
                 }
                 write!(f, " bytes={bytes} dir={}", printable(dir))
             }
             Self::Segment { file, base, end, bytes, bytes_in_file } => {
-                let file = printable(file.rsplit('/').next().unwrap_or(file));
+                let file = name(file);
                 write!(f, "    segment {file} base={base} end={} bytes={bytes}", Or(*end, "?"))?;
                 match bytes - bytes_in_file {
                     0 => Ok(()),
                     rest => write!(f, " (the last {rest} from the journal or manifest)"),
                 }
+            }
+            Self::Transaction { producer, epoch, first } => {
+                write!(f, "    open transaction producer={producer} epoch={epoch} first={first}")
+            }
+            Self::AbortIndex { file, base, end, entries } => {
+                write!(f, "    abort index {} base={base} end={end} entries={entries}", name(file))
             }
             Self::Record(record) => record.fmt(f),
             Self::Warning { message } => write!(f, "warning: {}", printable(message)),
@@ -186,9 +217,16 @@ impl fmt::Display for Record<'_> {
             _ => self.timestamp.fmt(f)?,
         }
         match self.producer {
-            Some(Producer { id, epoch, sequence }) => write!(f, " producer={id} epoch={epoch} sequence={sequence}")?,
+            Some(Producer { id, epoch, sequence }) => {
+                write!(f, " producer={id} epoch={epoch}")?;
+                sequence.iter().try_for_each(|sequence| write!(f, " sequence={sequence}"))?;
+            }
             None => f.write_str(" producer=none")?,
         }
+        if let Some(Marker { outcome, coordinator_epoch }) = self.marker {
+            return write!(f, " marker={outcome} coordinator-epoch={coordinator_epoch}");
+        }
+        self.transaction.iter().try_for_each(|fate| write!(f, " transaction={fate}"))?;
         write!(f, " key={}", Or(self.key, "null"))?;
         match (&self.contents, self.value_bytes) {
             (None, Some(bytes)) => write!(f, " bytes={bytes}"),
@@ -199,6 +237,10 @@ impl fmt::Display for Record<'_> {
             }
         }
     }
+}
+
+fn name(path: &str) -> impl fmt::Display {
+    printable(path.rsplit('/').next().unwrap_or(path))
 }
 
 /// A value, or a word for its absence.

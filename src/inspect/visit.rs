@@ -4,13 +4,13 @@ use std::io::{self, ErrorKind};
 use std::ops::{ControlFlow, RangeInclusive};
 
 use anyhow::{Result, bail};
-use sortie_protocol::batch::{self, Header};
+use sortie_protocol::batch::{self, Header, Outcome};
 use sortie_protocol::{Offset, Uuid};
-use sortie_storage::inspect::{Found, StoredLog, StoredSegment};
+use sortie_storage::inspect::{Fate, Fates, Found, StoredAborts, StoredLog, StoredSegment};
 
 use super::Inspect;
 use super::disk::ReadOnly;
-use super::report::{Bounds, Contents, Line, Producer, Record, Report, Summary};
+use super::report::{Bounds, Contents, Line, Marker, Producer, Record, Report, Summary};
 use super::survey::{Survey, Topic};
 use super::text::Text;
 
@@ -20,6 +20,8 @@ pub struct Visit<'a> {
     survey: &'a Survey,
     report: Report,
     summary: Summary,
+    /// Of the log that is being visited.
+    fates: Fates,
 }
 
 /// Where a batch was found, and which of its offsets are wanted.
@@ -32,7 +34,14 @@ struct Source<'a> {
 
 impl<'a> Visit<'a> {
     pub fn new(options: &'a Inspect, disk: &'a ReadOnly, survey: &'a Survey) -> Self {
-        Self { options, disk, survey, report: Report::new(options.json), summary: Summary::default() }
+        Self {
+            options,
+            disk,
+            survey,
+            report: Report::new(options.json),
+            summary: Summary::default(),
+            fates: Fates::default(),
+        }
     }
 
     pub fn faults(&self) -> u64 {
@@ -84,13 +93,21 @@ impl<'a> Visit<'a> {
 
     fn log(&mut self, topic: &str, log: &StoredLog) -> io::Result<()> {
         let options = self.options;
-        let bounds =
-            log.bounds.map(|it| Bounds { start: it.start.0, end: it.end.0, high_watermark: it.high_watermark.0 });
+        let bounds = log.bounds.map(|it| Bounds {
+            start: it.start.0,
+            end: it.end.0,
+            high_watermark: it.high_watermark.0,
+            last_stable: it.last_stable.0,
+        });
         // A first segment may still hold records from before the start. They are checked, but are not in the log.
         let start = bounds.as_ref().filter(|_| options.prints_records()).map_or(0, |bounds| bounds.start);
         let offsets = Offset(start.max(options.from.unwrap_or(0)))..=Offset(options.to.unwrap_or(i64::MAX));
         let bytes = log.segments.iter().map(|segment| segment.size).sum();
         self.list(&Line::Partition { topic, partition: log.partition.index, dir: &log.dir, bounds, bytes })?;
+        for (producer, epoch, first) in log.open_transactions() {
+            self.list(&Line::Transaction { producer: producer.0, epoch: epoch.0, first: first.0 })?;
+        }
+        self.fates = Fates::default();
         for segment in &log.segments {
             let StoredSegment { path, base, end, size, in_file, .. } = segment;
             let (base, end) = (base.0, end.map(|end| end.0));
@@ -99,7 +116,20 @@ impl<'a> Visit<'a> {
                 self.segment(&Source { topic, log, segment, offsets: offsets.clone() })?;
             }
         }
-        Ok(())
+        log.abort_files().try_for_each(|file| self.abort_file(&file))
+    }
+
+    fn abort_file(&mut self, file: &StoredAborts) -> io::Result<()> {
+        let StoredAborts { path, entries, offsets, .. } = file;
+        self.list(&Line::AbortIndex { file: path, base: offsets.start.0, end: offsets.end.0, entries: *entries })?;
+        if self.options.no_verify || self.options.prints_records() {
+            return Ok(());
+        }
+        let what = "a slot is missing or does not match its checksum; a node rebuilds the file from the log";
+        match file.first_fault(self.disk) {
+            Ok(fault) => fault.into_iter().try_for_each(|position| self.damage(path, position, what)),
+            Err(error) => self.unreadable(&error),
+        }
     }
 
     fn segment(&mut self, source: &Source) -> io::Result<()> {
@@ -139,6 +169,16 @@ impl<'a> Visit<'a> {
         if !options.prints_records() || header.record_count == 0 || header.end_offset() <= *offsets.start() {
             return Ok(());
         }
+        let transaction = self.fates.of(log, self.disk, header).map(|fate| match fate {
+            Fate::Open => "open",
+            Fate::Committed => "committed",
+            Fate::Aborted => "aborted",
+            Fate::Unknown => "unknown",
+        });
+        let marker = batch::Marker::parse(header, bytes).map(|marker| Marker {
+            outcome: if marker.outcome == Outcome::Commit { "commit" } else { "abort" },
+            coordinator_epoch: marker.coordinator_epoch,
+        });
         let mut printed = Ok(());
         let decoded = batch::for_each_record(bytes, |record| {
             if !offsets.contains(&record.offset) || options.key.as_deref().is_some_and(|key| record.key != Some(key)) {
@@ -154,9 +194,12 @@ impl<'a> Visit<'a> {
                 producer: header.producer.map(|producer| Producer {
                     id: producer.id.0,
                     epoch: producer.epoch.0,
-                    sequence: producer.first_sequence.wrapping_add((record.offset - header.base_offset) as i32)
-                        & i32::MAX,
+                    sequence: Some(producer.first_sequence)
+                        .filter(|&first| first >= 0)
+                        .map(|first| first.wrapping_add((record.offset - header.base_offset) as i32) & i32::MAX),
                 }),
+                transaction,
+                marker,
                 key: record.key.map(Text),
                 value_bytes: record.value.map(<[u8]>::len),
                 contents: options

@@ -5,8 +5,6 @@ use std::io::{self, ErrorKind};
 use sortie_host::Disk;
 use sortie_protocol::{Offset, PartitionId, TopicId, Uuid};
 
-use crate::aborts::Part;
-
 pub(crate) const MANIFEST: &str = "manifest";
 pub(crate) const JOURNAL: &str = "journal";
 pub(crate) const LOGS: &str = "logs";
@@ -32,10 +30,6 @@ pub(crate) struct SegmentName {
 impl LogName {
     pub fn dir(&self) -> String {
         format!("{LOGS}/{}.{}", self.partition, self.number)
-    }
-
-    pub fn aborts(&self, part: &Part) -> String {
-        format!("{}/{:020}.{}.txn", self.dir(), part.base.0, part.generation)
     }
 }
 

@@ -24,3 +24,4 @@ mod retention;
 mod salvage;
 mod segment_repair;
 mod storage;
+mod stored_transactions;

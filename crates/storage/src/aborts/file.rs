@@ -7,7 +7,7 @@ use sortie_host::{Disk, File, checksum};
 use sortie_protocol::{Offset, ProducerEpoch, ProducerId};
 
 use super::{Aborted, Part};
-use crate::layout::{LOGS, LogName};
+use crate::layout::LOGS;
 use crate::manifest::damaged;
 
 pub(crate) const SLOT: usize = 32;
@@ -15,30 +15,31 @@ const VERSION: u64 = 1;
 const SLOTS_AT_ONCE: u32 = 512;
 
 /// Durably makes `entries` the last slots of the part.
-pub(super) fn write(disk: &dyn Disk, log: LogName, part: &Part, entries: &[Aborted]) -> io::Result<()> {
+pub(super) fn write(disk: &dyn Disk, dir: &str, part: &Part, entries: &[Aborted]) -> io::Result<()> {
     let first = part.count - entries.len() as u32;
     let bytes = Vec::from_iter((first..).zip(entries).flat_map(|(slot, entry)| encode(part, slot, entry)));
-    disk.create_dir(&log.dir())?;
-    let file = disk.open_or_create(&log.aborts(part))?;
+    disk.create_dir(dir)?;
+    let file = disk.open_or_create(&part.path(dir))?;
     file.write_at(u64::from(first) * SLOT as u64, &bytes)?;
     file.sync()?;
     if first == 0 {
-        disk.sync_dir(&log.dir())?;
+        disk.sync_dir(dir)?;
         disk.sync_dir(LOGS)?;
     }
     Ok(())
 }
 
 /// The transactions that begin before the end of `offsets` and have their marker from its start on.
-pub(super) fn find(disk: &dyn Disk, log: LogName, part: &Part, offsets: Range<Offset>) -> io::Result<Vec<Aborted>> {
-    let file = disk.open(&log.aborts(part))?;
-    let entries = |slots| read(&*file, part, slots)?.collect::<Option<Vec<_>>>().ok_or(damaged("a slot is damaged"));
+pub(crate) fn find(disk: &dyn Disk, dir: &str, part: &Part, offsets: Range<Offset>) -> io::Result<Vec<Aborted>> {
+    let file = disk.open(&part.path(dir))?;
+    let entries =
+        |slots| read(&*file, part, slots)?.collect::<Option<Vec<_>>>().ok_or_else(|| damaged("a slot is damaged"));
     let (mut low, mut high) = (0, if offsets.start > part.base { part.count } else { 0 });
     while low < high {
         let middle = low.midpoint(high);
         if entries(middle..middle + 1)?[0].marker < offsets.start { low = middle + 1 } else { high = middle }
     }
-    let (mut found, beyond) = (Vec::new(), part.end.min(offsets.end + part.longest));
+    let (mut found, beyond) = (Vec::new(), part.end.min(offsets.end.min(part.end) + part.longest));
     for slots in runs(low..part.count) {
         for entry in entries(slots)? {
             if entry.marker >= beyond {

@@ -58,19 +58,19 @@ impl Log {
     pub(crate) async fn aborted(self: &Arc<Self>, offsets: Range<Offset>) -> io::Result<Vec<Aborted>> {
         let mut rebuilt = Vec::new();
         loop {
-            let (name, offsets, parts, recent) = {
+            let (dir, offsets, parts, recent) = {
                 let log = self.lock();
                 let Some(aborts) = log.state.contents.aborts() else { return Ok(Vec::new()) };
                 let offsets = offsets.start.max(log.aborts_from())..offsets.end;
                 let (parts, recent) = aborts.overlapping(&offsets);
                 let (parts, recent) = (Vec::from_iter(parts.copied()), Vec::from_iter(recent.copied()));
-                (log.state.contents.name(), offsets.clone(), parts, recent)
+                (log.state.contents.name().dir(), offsets.clone(), parts, recent)
             };
             if parts.is_empty() {
                 return Ok(recent);
             }
             let find = move |disk: &dyn Disk| {
-                let find = |part: &Part| file::find(disk, name, part, offsets.clone()).map_err(|error| (*part, error));
+                let find = |part: &Part| file::find(disk, &dir, part, offsets.clone()).map_err(|error| (*part, error));
                 parts.iter().map(find).collect::<Result<Vec<_>, _>>()
             };
             match self.shared.host.blocking(Queue::Read, find).await {

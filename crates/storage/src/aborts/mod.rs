@@ -6,6 +6,7 @@
 
 mod file;
 mod lookup;
+mod outcomes;
 mod upkeep;
 
 use std::ops::Range;
@@ -13,7 +14,8 @@ use std::ops::Range;
 use serde::{Deserialize, Serialize};
 use sortie_protocol::{Offset, ProducerEpoch, ProducerId};
 
-pub(crate) use self::file::{SLOT, first_bad_slot};
+pub(crate) use self::file::{SLOT, find, first_bad_slot};
+pub(crate) use self::outcomes::Outcomes;
 pub(crate) use self::upkeep::if_due;
 use crate::log::{LARGEST, is_possible};
 
@@ -32,6 +34,8 @@ pub(crate) struct Aborts {
     pub parts: Vec<Part>,
     /// These follow the last part.
     pub recent: Vec<Aborted>,
+    /// Of all parts, which says how far ahead a reader must look.
+    longest: i64,
 }
 
 /// A file of entries whose markers were in one segment.
@@ -71,6 +75,11 @@ impl Part {
         }
     }
 
+    /// `dir` is its log's.
+    pub fn path(&self, dir: &str) -> String {
+        format!("{dir}/{:020}.{}.txn", self.base.0, self.generation)
+    }
+
     pub fn is_possible(&self) -> bool {
         [self.base, self.end, self.reach, Offset(self.longest)].into_iter().all(is_possible)
             && self.base < self.end
@@ -80,10 +89,14 @@ impl Part {
 
 impl Aborts {
     /// Where to find the transactions that begin before the end of `offsets` and have their marker from its start on.
-    fn overlapping(&self, offsets: &Range<Offset>) -> (impl Iterator<Item = &Part>, impl Iterator<Item = &Aborted>) {
+    pub fn overlapping(
+        &self,
+        offsets: &Range<Offset>,
+    ) -> (impl Iterator<Item = &Part>, impl Iterator<Item = &Aborted>) {
         let parts = &self.parts[self.parts.partition_point(|part| part.end <= offsets.start)..];
         let recent = &self.recent[self.recent.partition_point(|entry| entry.marker < offsets.start)..];
-        let end = offsets.end;
+        let (end, beyond) = (offsets.end, offsets.end.0.saturating_add(self.longest));
+        let parts = &parts[..parts.partition_point(|part| part.base.0 < beyond)];
         (parts.iter().filter(move |part| part.reach < end), recent.iter().filter(move |entry| entry.first < end))
     }
 
@@ -91,6 +104,7 @@ impl Aborts {
     pub fn put(&mut self, part: Part) {
         self.recent.drain(..self.recent.partition_point(|entry| entry.marker < part.end));
         self.recent.shrink_to(upkeep::MOST_RECENT);
+        self.longest = self.longest.max(part.longest);
         match self.parts.binary_search_by_key(&part.base, |known| known.base) {
             Ok(at) => self.parts[at] = part,
             Err(at) => self.parts.insert(at, part),
@@ -112,7 +126,7 @@ impl Aborts {
 
     pub fn are_possible(&self) -> bool {
         let bounds = self.parts.iter().flat_map(|part| [part.base, part.end]);
-        self.parts.iter().all(Part::is_possible)
+        self.parts.iter().all(|part| part.is_possible() && part.longest <= self.longest)
             && self.recent.iter().all(|entry| entry.is_possible())
             && bounds.chain(self.recent.iter().map(|entry| entry.marker)).is_sorted()
     }

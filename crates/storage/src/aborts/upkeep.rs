@@ -9,7 +9,7 @@ use super::{Aborted, Part, file, first_bad_slot};
 use crate::checkpoint::Garbage;
 use crate::log::{Change, Log, LogGuard};
 
-/// With this many entries in memory, all but the newest few go to a file. Readers at the end need only those.
+/// With this many entries in memory, the oldest go to a file. The newest few stay, for readers at the end.
 pub(super) const MOST_RECENT: usize = 128;
 const KEPT: usize = 32;
 /// Bounds what a read costs while one transaction spans a great many others.
@@ -31,9 +31,9 @@ impl LogGuard<'_> {
     /// The oldest entries in memory that belong in one part, and that part with them.
     fn next_to_index(&self) -> Option<(Part, Vec<Aborted>)> {
         let contents = &self.state.contents;
-        let aborts = contents.aborts()?;
-        let due = &aborts.recent[..aborts.recent.len().saturating_sub(KEPT)];
-        let first = due.first()?.marker;
+        let aborts = contents.aborts().filter(|_| self.has_surplus())?;
+        let due = &aborts.recent[..aborts.recent.len() - KEPT];
+        let first = due[0].marker;
         let segment = contents.segment_holding(first).map_or(first..first + 1, |segment| segment.base..segment.end);
         let last = aborts.parts.last().filter(|it| !it.sealed && it.count < MOST_IN_PART && it.base >= segment.start);
         let part = last.copied().unwrap_or_else(|| Part::new(self.log.shared.new_number(), first));
@@ -45,18 +45,14 @@ impl LogGuard<'_> {
 
 impl Log {
     pub(crate) async fn index_aborts(self: &Arc<Self>) -> io::Result<()> {
-        // The oldest few may be all that there are of their segment, and the others should go now too.
-        let mut is_begun = false;
         loop {
             let _files = self.files.lock().await;
             let (part, entries, last, rollbacks) = {
                 let mut log = self.lock();
-                let next = (is_begun || log.has_surplus()).then(|| log.next_to_index()).flatten();
-                let Some((part, entries)) = next else {
+                let Some((part, entries)) = log.next_to_index() else {
                     log.state.indexing = false;
                     return Ok(());
                 };
-                is_begun = log.state.contents.segment_holding(part.base) != log.state.contents.segments.back();
                 (part, entries, log.state.contents.parts().last().copied(), log.state.rollbacks)
             };
             let stands =
@@ -76,13 +72,13 @@ impl Log {
         if name.number == 0 {
             return Ok(());
         }
-        let write = move |disk: &dyn Disk| file::write(disk, name, &part, &entries);
+        let write = move |disk: &dyn Disk| file::write(disk, &name.dir(), &part, &entries);
         let written = self.shared.host.blocking(Queue::Write, write).await;
         let mut log = self.lock();
         if written.is_ok() && log.state.contents.number == name.number && stands(&log) {
             log.record(Change::Indexed(part));
         } else if !log.has_part(&part) {
-            self.shared.checkpoints.discard(self, Garbage::Path(name.aborts(&part)));
+            self.shared.checkpoints.discard(self, Garbage::Path(part.path(&name.dir())));
         }
         written
     }
@@ -100,7 +96,7 @@ impl Log {
             let mut log = self.lock();
             let contents = &log.state.contents;
             let Some(&part) = contents.parts().iter().find(|part| part.generation == generation) else { return Ok(()) };
-            let (sealed, path) = (Part { sealed: true, ..part }, contents.name().aborts(&part));
+            let (sealed, path) = (Part { sealed: true, ..part }, part.path(&contents.name().dir()));
             if sealed != part {
                 log.record(Change::Indexed(sealed));
             }
@@ -118,7 +114,7 @@ impl Log {
 
     /// Rebuilds the part if any of it is damaged.
     pub(crate) async fn scrub_part(self: &Arc<Self>, part: Part) {
-        let path = self.lock().state.contents.name().aborts(&part);
+        let path = part.path(&self.lock().state.contents.name().dir());
         let check = move |disk: &dyn Disk| match first_bad_slot(&*disk.open(&path)?, &part)? {
             Some(slot) => Err(crate::manifest::damaged(format!("slot {slot} is damaged"))),
             None => Ok(()),

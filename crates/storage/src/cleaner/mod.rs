@@ -8,7 +8,6 @@
 //! plain. Nothing then depends on the markers, which go as tombstones do, however long the records stay.
 
 mod keys;
-mod outcomes;
 mod pass;
 mod plan;
 mod sieve;

@@ -10,9 +10,9 @@ use sortie_protocol::batch::{self, Header};
 
 use super::Tuning;
 use super::keys::Keys;
-use super::outcomes::Outcomes;
 use super::plan::{Plan, Run};
 use super::sieve::{Seen, Sieve, Sifted};
+use crate::aborts::Outcomes;
 use crate::log::{Change, Log, LogGuard};
 use crate::manifest::damaged;
 use crate::segment::Output;
@@ -44,7 +44,7 @@ impl<'a> Pass<'a> {
         let (mut sieve, mut offsets) = {
             let contents = &self.lock()?.state.contents;
             let mut pinned = Vec::from_iter(contents.epochs.starts().chain(contents.producers.remembered()));
-            let mut last_markers = Vec::from_iter(contents.producers.last_markers());
+            let mut last_markers = Vec::from_iter(contents.producers.last_markers().map(|last| last.offset));
             pinned.sort_unstable();
             last_markers.sort_unstable();
             let (start, purge_below) = (contents.start, self.plan.purge_below);
@@ -188,7 +188,8 @@ impl<'a> Pass<'a> {
             })
             .await;
             if let Some(from) = unknown {
-                outcomes = Outcomes::from(self.log, from).await.map_err(Stop::Failed)?;
+                let stretch = Outcomes::stretch(from);
+                outcomes = Outcomes::new(stretch.clone(), self.log.aborted(stretch).await.map_err(Stop::Failed)?);
             }
             let Some(next) = unknown.or(scanned.next) else { break };
             offsets.start = next;

@@ -1,6 +1,7 @@
 //! A look at a data directory that writes nothing and starts no task.
 
 mod segment;
+mod transactions;
 mod window;
 
 use std::io;
@@ -10,6 +11,7 @@ use sortie_host::{Disk, Host};
 use sortie_protocol::{LeaderEpoch, Offset, PartitionId};
 
 pub use self::segment::{Found, StoredSegment};
+pub use self::transactions::{Fate, Fates, StoredAborts};
 use crate::layout::{LOGS, MANIFEST, UNEXPLAINED, list_if_any, log_named, segment_named};
 use crate::log::Contents;
 use crate::manifest::damaged;
@@ -32,6 +34,7 @@ pub struct Bounds {
     pub end: Offset,
     /// It may lag.
     pub high_watermark: Offset,
+    pub last_stable: Offset,
 }
 
 /// The directories in `damaged/` that some partition still depends on.
@@ -60,7 +63,12 @@ impl StoredLog {
         Self {
             partition: log.partition(),
             dir: contents.name().dir(),
-            bounds: Some(Bounds { start: guard.start(), end: guard.end(), high_watermark: guard.high_watermark() }),
+            bounds: Some(Bounds {
+                start: guard.start(),
+                end: guard.end(),
+                high_watermark: guard.high_watermark(),
+                last_stable: guard.last_stable(),
+            }),
             segments: segments.collect(),
             contents: Some(Arc::new(contents.clone())),
         }

@@ -187,7 +187,7 @@ impl Producers {
             let writes = [batch.map(|it| (it.base, it.max_timestamp)), marker.map(|it| (it.offset, it.timestamp))];
             let (_, last_timestamp) = writes.into_iter().flatten().max().or(open_from.zip(Some(state.last_seen)))?;
             let last_sequence = batch.map_or(-1, |_| state.next_sequence.wrapping_sub(1) & i32::MAX);
-            let (epoch, coordinator_epoch) = (state.epoch, marker.map(|marker| marker.coordinator_epoch));
+            let (epoch, coordinator_epoch) = (state.epoch, marker.map(|last| last.marker.coordinator_epoch));
             Some(ProducerSummary { id, epoch, last_sequence, last_timestamp, coordinator_epoch, open_from })
         })
     }

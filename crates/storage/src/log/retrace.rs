@@ -66,6 +66,12 @@ impl Log {
         Ok(producers)
     }
 
+    /// The change that makes the log's transactions agree with its batches, as they would in a copy of it.
+    pub(crate) async fn retrace_all(self: &Arc<Self>) -> io::Result<Change> {
+        let end = self.lock().end();
+        Ok(Change::Retraced(Box::new(self.retrace(Offset(0)..end).await?)))
+    }
+
     /// The producers with a transaction open at `end`, if a truncation there needs them and the log can tell.
     /// Compaction has acted on outcomes that such a truncation takes back.
     pub(super) async fn open_at(self: &Arc<Self>, end: Offset) -> Option<Box<Producers>> {

@@ -141,7 +141,7 @@ impl LogGuard<'_> {
         for part in parts {
             let same_base = kept.binary_search_by_key(&part.base, |kept| kept.base);
             if !same_base.is_ok_and(|at| kept[at].generation == part.generation) {
-                log.shared.checkpoints.discard(log, Garbage::Path(name.aborts(&part)));
+                log.shared.checkpoints.discard(log, Garbage::Path(part.path(&name.dir())));
             }
         }
         if let (Change::Truncate(_), Some(&last)) = (change, state.contents.segments.back()) {

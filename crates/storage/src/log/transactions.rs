@@ -40,8 +40,8 @@ pub(crate) struct Ending {
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct LastMarker {
+    pub marker: Marker,
     pub offset: Offset,
-    pub coordinator_epoch: i32,
     pub timestamp: Timestamp,
 }
 
@@ -73,6 +73,10 @@ impl Transactions {
         self.undecided.first().copied()
     }
 
+    pub fn unsettled_aborts(&self) -> impl Iterator<Item = Aborted> {
+        self.unsettled.iter().filter_map(|marker| marker.aborted)
+    }
+
     pub(super) fn begin(&mut self, producer: ProducerId, offset: Offset) {
         self.open.entry(producer).or_insert_with(|| {
             self.undecided.insert(offset);
@@ -81,9 +85,9 @@ impl Transactions {
     }
 
     pub(super) fn end(&mut self, ending: Ending, state_before: Option<State>) {
-        let Ending { marker: Marker { producer, epoch, coordinator_epoch, outcome }, offset, timestamp, .. } = ending;
+        let Ending { marker: marker @ Marker { producer, epoch, outcome, .. }, offset, timestamp, .. } = ending;
         let first = self.open.remove(&producer);
-        let marker_before = self.last_markers.insert(producer, LastMarker { offset, coordinator_epoch, timestamp });
+        let marker_before = self.last_markers.insert(producer, LastMarker { marker, offset, timestamp });
         // Whatever a producer wrote in transactions since its last marker shares the outcome of this one.
         let earliest = marker_before.map_or(self.forgotten_to, |before| before.offset + 1);
         let from = first.into_iter().chain(Some(earliest).filter(|&at| ending.may_be_thinned && at < offset)).min();

@@ -2,6 +2,7 @@
 //!
 //! Everything is copied, and an original goes only after a checkpoint has its copy. So it can be interrupted anywhere.
 
+mod markers;
 mod merge;
 mod remains;
 mod write;
@@ -114,6 +115,7 @@ impl Salvage<'_> {
     async fn segments(&mut self, log: StoredLog) -> io::Result<()> {
         let (partition, contents) = (log.partition, log.contents.clone().expect("it was recovered"));
         self.ends.insert(partition, (contents.epochs.last(), contents.end));
+        let mut with_gaps = None;
         for (remains, segment) in Remains::of_each_segment(log).zip(contents.segments.iter().copied()) {
             let (remains, path) = (Arc::new(remains), contents.name_of(&segment).data());
             let Merged { mut lost, is_damaged, has_misfit, .. } = self.read(&remains).await?;
@@ -126,14 +128,20 @@ impl Salvage<'_> {
             }
             if let Some(storage) = &self.storage {
                 let log = storage.logs().into_iter().find(|log| log.partition() == partition).expect("it was listed");
-                let kept = write::segment(&log, segment, remains).await?;
+                let kept = write::segment(&log, segment, remains, lost.clone()).await?;
                 storage.checkpoint().await;
                 self.kept.extend(kept);
+                with_gaps = with_gaps.or((!lost.is_empty()).then_some(log));
             }
             lost.iter_mut().for_each(|lost| lost.start = lost.start.max(contents.start));
             lost.retain(|lost| !lost.is_empty());
             self.findings.push(Finding::Segment { partition, path, lost });
             self.findings.extend(has_misfit.then_some(Finding::Misfit(partition)));
+        }
+        if let Some(log) = with_gaps.filter(|_| contents.producers.transactions().is_some()) {
+            let retraced = log.retrace_all().await?;
+            log.lock().record(retraced);
+            log.index_aborts().await?;
         }
         Ok(())
     }
@@ -165,7 +173,7 @@ impl Salvage<'_> {
                 continue;
             }
             if let Some(storage) = self.storage.as_ref().filter(|_| end > present) {
-                write::log(storage, remains).await?;
+                write::log(storage, remains, lost.clone()).await?;
             }
             self.ends.insert(partition, end);
             self.empty.remove(&partition);

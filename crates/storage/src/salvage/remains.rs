@@ -141,7 +141,7 @@ impl Remains {
             let last_epoch = log.contents.as_ref().and_then(|contents| contents.epochs.at(end + -1));
             let journaled = Journaled { start: Some(segment.base), end, last_epoch, batches: Vec::new() };
             let (segments, contents) = (vec![segment], log.contents.clone());
-            let log = StoredLog { segments, contents, ..StoredLog::without_files(log.partition) };
+            let log = StoredLog { segments, contents, dir: log.dir.clone(), ..StoredLog::without_files(log.partition) };
             Self { log, journaled, is_certain: true }
         })
     }

@@ -1,10 +1,11 @@
 //! Turns merged batches into segments of an open storage.
 
 use std::io;
+use std::ops::Range;
 use std::sync::Arc;
 
 use sortie_host::{Disk, FileRange, Queue};
-use sortie_protocol::Timestamp;
+use sortie_protocol::{Offset, Timestamp};
 
 use super::remains::{Remains, open_if_any};
 use crate::Storage;
@@ -16,7 +17,12 @@ use crate::log::{Contents, Log, Mark, Segment};
 use crate::segment::Output;
 
 /// Replaces a damaged segment. Returns the directory that keeps a copy of its file, if it had one.
-pub(super) async fn segment(log: &Arc<Log>, segment: Segment, remains: Arc<Remains>) -> io::Result<Option<String>> {
+pub(super) async fn segment(
+    log: &Arc<Log>,
+    segment: Segment,
+    remains: Arc<Remains>,
+    lost: Vec<Range<Offset>>,
+) -> io::Result<Option<String>> {
     let name = {
         let mut log = log.lock();
         if log.state.is_active(segment.generation) {
@@ -26,7 +32,7 @@ pub(super) async fn segment(log: &Arc<Log>, segment: Segment, remains: Arc<Remai
     };
     let mut output = Output::new(log, name.log, &segment, &segment);
     let write = move |disk: &dyn Disk| {
-        remains.merge(disk, &mut |header, bytes, _| output.push(disk, header, bytes))?;
+        remains.merge_with_markers(disk, &lost, &mut |header, bytes, _| output.push(disk, header, bytes))?;
         io::Result::Ok((output.finish(disk)?, keep_copy(disk, &name.data())?))
     };
     let (output, kept) = log.shared.host.blocking(Queue::Write, write).await?;
@@ -50,37 +56,49 @@ fn keep_copy(disk: &dyn Disk, path: &str) -> io::Result<Option<String>> {
     Ok(Some(dir))
 }
 
-/// Makes a log, which the next checkpoint stores. The journal never hears of it, so a crash before then leaves only
+/// Makes a log, which the next checkpoint stores. The journal never hears of its creation, so a crash before then leaves only
 /// files for the sweep.
-pub(super) async fn log(storage: &Storage, remains: Arc<Remains>) -> io::Result<()> {
+pub(super) async fn log(storage: &Storage, remains: Arc<Remains>, lost: Vec<Range<Offset>>) -> io::Result<()> {
     let (shared, partition) = (&storage.shared, remains.log.partition);
     let log = Log::holding(shared, Contents { number: shared.new_number(), ..Contents::new(partition) });
     let (own, now) = (log.clone(), Timestamp(shared.host.wall_ms()));
-    let contents = shared.host.blocking(Queue::Write, move |disk| fill(disk, &own, &remains, now)).await?;
+    let contents = shared.host.blocking(Queue::Write, move |disk| fill(disk, &own, &remains, &lost, now)).await?;
+    let (number, has_transactions) = (contents.number, contents.producers.transactions().is_some());
+    log.lock().state.contents = contents;
+    let retraced = if has_transactions { Some(log.retrace_all().await?) } else { None };
     // Part of a refill, which may have what the salvage lost.
     if let Some(shorter) = storage.logs().into_iter().find(|log| log.partition() == partition) {
         shorter.set_aside().await;
     }
-    let number = contents.number;
     {
         let state = &mut log.lock().state;
-        (state.outbox, state.contents) = (Outbox::new(&contents), contents);
+        retraced.inspect(|change| _ = state.contents.apply(change));
+        state.outbox = Outbox::new(&state.contents);
     }
-    shared.logs.lock().insert(number, log);
-    Ok(())
+    shared.logs.lock().insert(number, log.clone());
+    log.index_aborts().await
 }
 
-fn fill(disk: &dyn Disk, log: &Arc<Log>, remains: &Remains, now: Timestamp) -> io::Result<Contents> {
+fn fill(
+    disk: &dyn Disk,
+    log: &Arc<Log>,
+    remains: &Remains,
+    lost: &[Range<Offset>],
+    now: Timestamp,
+) -> io::Result<Contents> {
     let mut contents = log.lock().state.contents.clone();
     let known = remains.log.contents.as_deref().unwrap_or(&contents).clone();
     Contents { epochs: contents.epochs, producers: contents.producers, marks: contents.marks, .. } = known;
     let (mut output, mut first_new) = (None::<Output>, None);
-    let merged = remains.merge(disk, &mut |header, bytes, is_new_file| {
+    let merged = remains.merge_with_markers(disk, lost, &mut |header, bytes, is_new_file| {
         if let Some(full) = output.take_if(|_| is_new_file) {
             contents.segments.push_back(full.finish(disk)?.keep());
         }
         let empty = Segment::new(contents.segments.back().map_or(header.base_offset, |last| last.end), 0, now);
         output.get_or_insert_with(|| Output::new(log, contents.name(), &empty, &empty)).push(disk, header, bytes)?;
+        if header.is_transactional() {
+            contents.producers.expect_transactions();
+        }
         if header.base_offset >= known.end {
             first_new.get_or_insert(header.base_offset);
             contents.epochs.note(header.leader_epoch, header.base_offset);
@@ -98,7 +116,7 @@ fn fill(disk: &dyn Disk, log: &Arc<Log>, remains: &Remains, now: Timestamp) -> i
     if let Some(last) = contents.producers.summaries().map(|producer| producer.id).max() {
         contents.producers.forget_up_to(last);
     }
-    let std::ops::Range { start, end } = merged.offsets;
+    let Range { start, end } = merged.offsets;
     contents.epochs.trim(start);
     contents.marks.trim(start);
     let high_watermark = known.high_watermark.clamp(start, end);

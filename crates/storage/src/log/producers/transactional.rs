@@ -30,12 +30,12 @@ impl Producers {
         self.transactions()?.last_markers.get(&id).copied()
     }
 
-    pub(crate) fn last_markers(&self) -> impl Iterator<Item = Offset> {
-        self.transactions().into_iter().flat_map(|it| it.last_markers.values()).map(|marker| marker.offset)
+    pub(crate) fn last_markers(&self) -> impl Iterator<Item = &LastMarker> {
+        self.transactions().into_iter().flat_map(|it| it.last_markers.values())
     }
 
     pub(crate) fn standing(&self, id: ProducerId) -> Option<Standing> {
-        let last_marker = self.last_marker(id).map(|marker| (marker.offset, marker.coordinator_epoch));
+        let last_marker = self.last_marker(id).map(|last| (last.offset, last.marker.coordinator_epoch));
         Some(Standing { epoch: self.by_id.get(&id)?.epoch, open_from: self.open_from(id), last_marker })
     }
 
@@ -44,16 +44,20 @@ impl Producers {
         open.map(|(&id, &first)| (id, self.by_id.get(&id).map(|state| state.epoch).unwrap_or_default(), first))
     }
 
+    pub(crate) fn expect_transactions(&mut self) -> &mut Transactions {
+        self.transactions.get_or_insert_default()
+    }
+
     /// If the batch is the first of a transaction, that begins at `offset`.
     pub(crate) fn note_transaction(&mut self, header: &Header, offset: Offset) {
         if let Some(producer) = header.producer.filter(|_| header.is_transactional() && !header.is_control()) {
-            self.transactions.get_or_insert_default().begin(producer.id, offset);
+            self.expect_transactions().begin(producer.id, offset);
         }
     }
 
     pub(crate) fn end_transaction(&mut self, ending: Ending, now: Timestamp) {
         let before = self.by_id.get(&ending.marker.producer).cloned();
-        self.transactions.get_or_insert_default().end(ending, before);
+        self.expect_transactions().end(ending, before);
         self.note_epoch(ending.marker.producer, ending.marker.epoch, now);
     }
 
@@ -83,7 +87,7 @@ impl Producers {
     }
 
     pub(crate) fn index(&mut self, part: Part) {
-        let transactions = self.transactions.get_or_insert_default();
+        let transactions = self.expect_transactions();
         // In a replay, the high watermark may not have got this far yet.
         transactions.settle(part.end);
         transactions.aborts.put(part);
@@ -108,7 +112,7 @@ impl Producers {
     pub(crate) fn reopen(&mut self, traced: &Self) {
         for (id, _, first) in traced.open_transactions() {
             self.by_id.extend(traced.by_id.get(&id).map(|state| (id, state.clone())));
-            let transactions = self.transactions.get_or_insert_default();
+            let transactions = self.expect_transactions();
             transactions.begin(id, first);
             transactions.last_markers.extend(traced.last_marker(id).map(|marker| (id, marker)));
         }

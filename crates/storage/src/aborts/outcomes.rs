@@ -1,30 +1,30 @@
 //! Which batches were aborted, for a stretch of the log at a time, so that memory does not grow with the log.
 
 use std::collections::BTreeMap;
-use std::io;
 use std::ops::Range;
-use std::sync::Arc;
 
 use sortie_protocol::batch::Header;
 use sortie_protocol::{Offset, ProducerId};
 
-use crate::log::Log;
+use super::Aborted;
 
 const STRETCH: i64 = 1 << 16;
 
 #[derive(Default)]
-pub(super) struct Outcomes {
+pub(crate) struct Outcomes {
     offsets: Range<Offset>,
     /// Where each aborted transaction began, by its producer and marker.
     aborted: BTreeMap<(ProducerId, Offset), Offset>,
 }
 
 impl Outcomes {
-    /// They are right only below the last stable offset.
-    pub async fn from(log: &Arc<Log>, offset: Offset) -> io::Result<Self> {
-        let offsets = offset..offset + STRETCH;
-        let aborted = log.aborted(offsets.clone()).await?.into_iter();
-        Ok(Self { offsets, aborted: aborted.map(|it| ((it.producer, it.marker), it.first)).collect() })
+    pub fn stretch(from: Offset) -> Range<Offset> {
+        from..Offset(from.0.saturating_add(STRETCH))
+    }
+
+    /// With all the transactions that overlap `offsets`.
+    pub fn new(offsets: Range<Offset>, aborted: Vec<Aborted>) -> Self {
+        Self { offsets, aborted: aborted.into_iter().map(|it| ((it.producer, it.marker), it.first)).collect() }
     }
 
     /// `None` if it is in a transaction, and beyond this stretch.
