@@ -214,7 +214,8 @@ impl Subject {
 
     /// A reader of committed records gets no others, and every key's newest value.
     async fn check_committed(&self, log: &Arc<Log>) {
-        let (start, stable) = (index(log.lock().start()), index(log.lock().last_stable()));
+        let start = index(log.lock().start());
+        let stable = index(log.lock().last_stable());
         let given = BTreeSet::from_iter(read_committed(log, start, 30_000).await);
         let model = &*self.model.lock();
         let visible = BTreeSet::from_iter(model.ledger.visible(start..stable));

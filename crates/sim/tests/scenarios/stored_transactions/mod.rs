@@ -124,12 +124,12 @@ pub async fn read_committed(log: &Arc<Log>, from: usize, max_bytes: usize) -> Ve
 
 /// Does what a follower does that has nothing.
 pub async fn copy(leader: &Arc<Log>, follower: &Arc<Log>) {
-    let (start, below) = (leader.lock().start(), leader.lock().end());
-    let beginning = leader.lock().beginning_at(start);
-    follower.lock().reset(beginning);
-    while let from = follower.lock().end()
-        && from < below
-    {
+    let end_of = |log: &Arc<Log>| log.lock().end();
+    let below = end_of(leader);
+    let start = leader.lock().start();
+    follower.lock().reset(leader.lock().beginning_at(start));
+    while end_of(follower) < below {
+        let from = end_of(follower);
         let bytes = leader.read_bytes(Read { from, below, max_bytes: 50_000, oversized: true }).await.unwrap();
         let (high_watermark, mut log) = (leader.lock().high_watermark(), follower.lock());
         for (header, batch) in batch::split(&bytes).map(Result::unwrap) {
@@ -215,9 +215,10 @@ async fn live<T: Send + 'static, F: Future<Output = T> + Send + 'static>(
     outcome.expect("the process runs to its end")
 }
 
-/// The paths of the machine's files with this ending.
+/// The paths of the machine's files with this ending, in order.
 fn files(machine: &Machine, ending: &str) -> Vec<String> {
-    machine.files().into_iter().map(|(path, _)| path).filter(|path| path.ends_with(ending)).collect()
+    let paths = BTreeSet::from_iter(machine.files().into_iter().map(|(path, _)| path));
+    paths.into_iter().filter(|path| path.ends_with(ending)).collect()
 }
 
 /// Reads from each of the offsets, and demands just the aborted transactions that overlap what it gets.

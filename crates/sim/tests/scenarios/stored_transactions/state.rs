@@ -14,7 +14,7 @@ use crate::storage::{open_log, until_stored};
 
 const A: ProducerId = ProducerId(b'a' as i64);
 
-fn scenario<F: Future<Output = ()> + Send + 'static>(work: fn(Subject, Ledger) -> F) {
+fn scenario<F: Future<Output = ()> + Send + 'static>(work: impl FnOnce(Subject, Ledger) -> F + Send + 'static) {
     sortie_sim::run(0, async |world| live(&world.machine("node"), 300, move |it| work(it, Ledger::default())).await);
 }
 
@@ -91,7 +91,7 @@ fn p1_only_a_marker_with_a_higher_epoch_starts_the_sequence_anew() {
         let cut = log.cut_at(Offset(1)).await;
         log.lock().truncate(cut);
         let standing = Standing { epoch: ProducerEpoch(3), open_from: Some(Offset(0)), last_marker: None };
-        assert_eq!((log.lock().standing(A), check(3)), (Some(standing), Ok(Some(0))));
+        assert_eq!((check(3), log.lock().standing(A)), (Ok(Some(0)), Some(standing)));
     });
 }
 
