@@ -9,7 +9,7 @@ use std::process::Stdio;
 use std::time::SystemTime;
 
 use rdkafka::message::{Header, OwnedHeaders};
-use rdkafka::producer::{BaseProducer, BaseRecord, Producer};
+use rdkafka::producer::{BaseProducer, BaseRecord, DefaultProducerContext, Producer, ThreadedProducer};
 use serde_json::{Value, json};
 
 use crate::harness::librdkafka::{TOPIC, config, create_topic};
@@ -222,6 +222,47 @@ fn a_flipped_bit_is_found_in_the_journal() {
     let position = journal.windows(5).position(|bytes| bytes == b"0____").unwrap() as u64;
     let found = flipped(&dir.join("journal"), position, 0, || lines(&dir, &[], 1, "damage"));
     assert_eq!((&found[0]["file"], &found[0]["position"]), (&json!("journal"), &json!(position / 4096 * 4096)));
+}
+
+#[test]
+fn transactions_are_shown_with_their_markers_and_outcomes() {
+    let (mut cluster, dir) = node_with(1, 1);
+    let settings = [("transactional.id", "shown"), ("linger.ms", "0"), ("retry.backoff.ms", "1")];
+    let producer: ThreadedProducer<DefaultProducerContext> = config(&cluster.bootstrap(), &settings).create().unwrap();
+    producer.init_transactions(PATIENCE).unwrap();
+    // So many aborts give their index a file.
+    let fates = [&["aborted"; 140][..], &["committed", "open"]].concat();
+    for &fate in &fates {
+        producer.begin_transaction().unwrap();
+        producer.send(BaseRecord::to(TOPIC).key(fate).payload("")).unwrap();
+        producer.flush(PATIENCE).unwrap();
+        match fate {
+            "aborted" => producer.abort_transaction(PATIENCE).unwrap(),
+            "committed" => producer.commit_transaction(PATIENCE).unwrap(),
+            _ => {}
+        }
+    }
+    cluster.nodes[0].terminate();
+
+    let own = |code, wanted, more: &[&str]| lines(&dir, &[&["--topic", TOPIC], more].concat(), code, wanted);
+    let records = own(0, "record", &["--from", "1"]);
+    assert_eq!(Vec::from_iter(records.iter().step_by(2).map(|record| &record["transaction"])), fates);
+    assert_eq!(records[1]["marker"], json!({"outcome": "abort", "coordinator_epoch": 0}));
+    assert_eq!(
+        (&own(0, "partition", &[])[0]["last_stable"], &own(0, "transaction", &[])[0]["first"]),
+        (&json!(283), &json!(283))
+    );
+    let text = inspect(&dir, &["--topic", TOPIC, "--from", "281"]).stdout;
+    for part in ["transaction=committed key=", "epoch=0 marker=commit coordinator-epoch=0\n", "transaction=open key="] {
+        assert!(text.contains(part), "{part} in {text}");
+    }
+
+    let index = own(0, "abort_index", &[]).remove(0);
+    flipped(&dir.join(index["file"].as_str().unwrap()), 70, 3, || {
+        let damage = own(1, "damage", &[]).remove(0);
+        assert_eq!((&damage["file"], &damage["position"]), (&index["file"], &json!(64)));
+        assert_eq!(own(0, "record", &["--from", "1"])[0]["transaction"], "unknown");
+    });
 }
 
 #[test]

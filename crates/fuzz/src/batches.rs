@@ -4,7 +4,9 @@ use std::ops::ControlFlow;
 
 use bytes::Bytes;
 use sortie_host::checksum;
-use sortie_protocol::batch::{self, BatchError, Builder, Checked, Codec, HEADER_LEN, Header, Producer, Record, Rules};
+use sortie_protocol::batch::{
+    self, BatchError, Builder, Checked, Codec, HEADER_LEN, Header, Marker, Producer, Record, Rules,
+};
 use sortie_protocol::compression::decompressed;
 use sortie_protocol::{Offset, ProducerEpoch, ProducerId, Timestamp};
 
@@ -45,11 +47,18 @@ fn seeds() -> Vec<Vec<u8>> {
     let producer = Producer { id: ProducerId(7), epoch: ProducerEpoch(1), first_sequence: 3 };
     let plain = [1, 2, 3, 5].map(|records| sample(Codec::None, records));
     let idempotent = Codec::ALL.map(|codec| sample(codec, 4).producer(producer));
-    plain.into_iter().chain(idempotent).map(|builder| blob(&builder.finish().bytes)).collect()
+    let transactional = sample(Codec::None, 2).transactional(producer);
+    plain.into_iter().chain(idempotent).chain([transactional]).map(|builder| blob(&builder.finish().bytes)).collect()
 }
 
 fn run(choices: &mut Choices) -> Outcome {
     let mut bytes = choices.blob().to_vec();
+    // No seed can be a marker, since a producer's is refused.
+    if choices.one_in(16) {
+        let outcome = batch::Outcome::from_wire(choices.one_in(2));
+        let marker = Marker { producer: ProducerId(7), epoch: ProducerEpoch(1), coordinator_epoch: 2, outcome };
+        bytes = marker.batch(NOW).bytes.to_vec();
+    }
     choices.damage(&mut bytes);
     // Compressing after the damage takes it past the codec, to the records.
     let codec = *choices.among(&Codec::ALL);
@@ -69,8 +78,13 @@ fn run(choices: &mut Choices) -> Outcome {
         let stored = |checked: &Checked| checked.bytes.clone();
         assert_eq!(quick.as_ref().map(stored), checked.as_ref().map(stored), "the allowance changed the verdict");
     }
-    for (_, batch) in batch::split(&bytes).flatten().filter(|(header, batch)| is_small(header, batch)) {
+    for (header, batch) in batch::split(&bytes).flatten().filter(|(header, batch)| is_small(header, batch)) {
         compact(batch, choices.byte());
+        make_plain(&header, batch);
+        if let Some(marker) = Marker::parse(&header, batch) {
+            let again = marker.batch(NOW);
+            assert!(checked.is_err() && Marker::parse(&again.header, &again.bytes) == Some(marker));
+        }
     }
     let Ok(Checked { header, bytes }) = checked else { return Outcome::Refused };
     assert!(batch::crc_matches(&bytes) && Header::parse(&bytes) == Ok(header) && header.size == bytes.len());
@@ -119,6 +133,12 @@ fn compact(batch: &[u8], dropped: u8) {
     assert_eq!(identity(header), identity(before));
     assert!(batch::crc_matches(&bytes) && Header::parse(&bytes) == Ok(header));
     assert_eq!(records(&bytes), Ok(kept));
+}
+
+fn make_plain(before: &Header, batch: &[u8]) {
+    let Checked { header, bytes } = before.plain(batch);
+    assert!(batch::crc_matches(&bytes) && Header::parse(&bytes) == Ok(header) && !header.is_transactional());
+    assert_eq!((header.producer, records(&bytes)), (before.producer, records(batch)));
 }
 
 #[derive(Debug, PartialEq)]

@@ -5,10 +5,12 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use sortie_broker::Node;
-use sortie_client::{Client, Connection, Error, Partition, Producer, Record};
+use sortie_client::{
+    Client, Connection, Error, Isolation, Partition, Producer, Protocol, Record, TransactionalProducer, Transactor,
+};
 use sortie_config::{Secret, Settings};
 use sortie_host::{Disk, FileRange, Host};
-use sortie_protocol::batch::{Builder, Codec};
+use sortie_protocol::batch::{Builder, Codec, Outcome};
 use sortie_protocol::messages::create_topics_request::{CreatableTopic, CreatableTopicConfig};
 use sortie_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use sortie_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
@@ -28,6 +30,10 @@ pub(crate) const NAME: &str = "a";
 pub(crate) const OTHER_NAME: &str = "b";
 /// Enough entries in the metadata log for it to have a snapshot.
 const CHURN: usize = 130;
+/// Enough for their index to have a file.
+const ABORTS: usize = 140;
+/// The value of every record that was aborted.
+pub(crate) const ABORTED: &[u8] = b"aborted";
 
 pub(crate) type Files = BTreeMap<String, Vec<u8>>;
 
@@ -105,6 +111,7 @@ impl Site {
         partitions.extend(self.client.create_topic(topic(OTHER_NAME, 2, &compacted)).await?);
         let mut partitions = Vec::from_iter(partitions.into_iter().map(|partition| (partition, Vec::new())));
         self.write(&mut partitions).await?;
+        self.transact(&mut partitions[0], ABORTS, false).await?;
         let member = self.join(&mut connection).await?;
         commit(&mut connection, NAME, &member, 1).await?;
         commit(&mut connection, OTHER_NAME, &StrBytes::new(), -1).await?;
@@ -113,6 +120,7 @@ impl Site {
 
         let _node = self.start().await.expect("the node starts again");
         self.write(&mut partitions).await?;
+        self.transact(&mut partitions[0], 2, true).await?;
         let mut connection = self.client.connect(CLIENT_PORT).await?;
         commit(&mut connection, NAME, &member, 1).await?;
         let served = connection
@@ -146,12 +154,40 @@ impl Site {
             let mut producer = Producer::new(&self.client, partition).await?;
             batches.into_iter().for_each(|batch| producer.push(batch));
             while producer.acknowledgement().await?.is_some() {}
-            let mut connection = self.client.connect(CLIENT_PORT).await?;
-            let (records, outcome) = read_all(&mut connection, partition).await;
-            let known = written.len() as i64;
-            written.extend(outcome.map(|()| records)?.into_iter().filter(|record| record.offset.0 >= known));
+            self.note_written(partition, written).await?;
             self.clients.sleep(Duration::from_millis(1500)).await;
         }
+        Ok(())
+    }
+
+    /// Aborts so many transactions and commits one.
+    async fn transact(
+        &self,
+        (partition, written): &mut (Partition, Vec<Record>),
+        aborts: usize,
+        leaves_one_open: bool,
+    ) -> Result<(), Error> {
+        let mut producer = TransactionalProducer::new(&self.client, Transactor::new(NAME, Protocol::Version2, 60_000));
+        producer.init().await?;
+        let mut aborted = Builder::new(Codec::None);
+        aborted.push(NOW, None, Some(ABORTED), &[]);
+        for _ in 0..aborts {
+            producer.send(partition, aborted.clone()).await?;
+            producer.end(Outcome::Abort).await?;
+        }
+        producer.send(partition, sample(Codec::None, 2)).await?;
+        producer.end(Outcome::Commit).await?;
+        if leaves_one_open {
+            producer.send(partition, aborted).await?;
+        }
+        self.note_written(partition, written).await
+    }
+
+    async fn note_written(&self, partition: &Partition, written: &mut Vec<Record>) -> Result<(), Error> {
+        let mut connection = self.client.connect(CLIENT_PORT).await?;
+        let (records, outcome) = read_all(&mut connection, partition, Isolation::Uncommitted).await;
+        let known = written.last().map(|record| record.offset);
+        written.extend(outcome.map(|()| records)?.into_iter().filter(|record| Some(record.offset) > known));
         Ok(())
     }
 
@@ -208,10 +244,14 @@ fn collect(disk: &dyn Disk, dir: &str, files: &mut Files) {
 }
 
 /// The records from the start, up to the end or the first error.
-pub(crate) async fn read_all(connection: &mut Connection, partition: &Partition) -> (Vec<Record>, Result<(), Error>) {
+pub(crate) async fn read_all(
+    connection: &mut Connection,
+    partition: &Partition,
+    isolation: Isolation,
+) -> (Vec<Record>, Result<(), Error>) {
     let (mut records, mut next) = (Vec::new(), Offset(0));
     loop {
-        match connection.fetch(partition, next, 0).await {
+        match connection.fetch_up_to(1 << 20, isolation, partition, next, 0).await {
             Ok(fetched) if fetched.next > next => {
                 records.extend(fetched.records);
                 next = fetched.next;

@@ -57,7 +57,7 @@ fn files() {
 
 #[test]
 fn every_kind_of_file_is_there_and_is_forged_with_the_right_checksums() {
-    for kind in ["manifest", "journal", "identity", "raft/log", "raft/snapshot", ".log", ".idx"] {
+    for kind in ["manifest", "journal", "identity", "raft/log", "raft/snapshot", ".log", ".idx", ".txn"] {
         assert!(FIXTURE.crashed.keys().any(|path| path.ends_with(kind)), "there is no {kind}");
     }
     for (path, file) in &FIXTURE.crashed {

@@ -18,7 +18,8 @@ pub(crate) fn forge(path: &str, file: &mut Vec<u8>, choices: &mut Choices) {
         "raft/log" => frame(file, choices, |position| position.to_le_bytes().into()),
         "mark" => mark(file, choices),
         "manifest" => manifest_part(file, choices),
-        "idx" => slot(path, file, choices),
+        "idx" => slot(path, 1, file, choices),
+        "txn" => slot(path, 0, file, choices),
         "log" => stored_batch(file, choices),
         _ => whole(file, choices),
     }
@@ -83,12 +84,13 @@ fn round(file: &mut [u8], choices: &mut Choices) {
     header[56..].copy_from_slice(&own_sum.to_le_bytes());
 }
 
-fn slot(path: &str, file: &mut [u8], choices: &mut Choices) {
+/// The slots of a file are numbered from `first`.
+fn slot(path: &str, first: u64, file: &mut [u8], choices: &mut Choices) {
     let generation: u64 = path.rsplit('.').nth(1).and_then(|number| number.parse().ok()).unwrap();
     let index = choices.below(file.len() / SLOT);
     let (fields, sum) = file[index * SLOT..][..SLOT].split_at_mut(SLOT - 4);
     in_place(fields, choices);
-    let (version, number) = (1, index as u64 + 1);
+    let (version, number) = (1, index as u64 + first);
     let covered = [fields, &[0; 4][..], [version, generation, number].map(u64::to_le_bytes).as_flattened()].concat();
     sum.copy_from_slice(&checksum(&covered).to_le_bytes());
 }

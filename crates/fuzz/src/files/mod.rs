@@ -9,7 +9,7 @@ use std::io;
 use std::ops::ControlFlow;
 
 use sortie_broker::Repair;
-use sortie_client::{Acks, Error, Partition, Record};
+use sortie_client::{Acks, Error, Isolation, Partition, Record};
 use sortie_cluster::StoredMetadata;
 use sortie_protocol::Offset;
 use sortie_protocol::batch::Codec;
@@ -17,11 +17,11 @@ use sortie_protocol::messages::list_offsets_request::{ListOffsetsPartition, List
 use sortie_protocol::messages::offset_for_leader_epoch_request::{OffsetForLeaderPartition, OffsetForLeaderTopic};
 use sortie_protocol::messages::*;
 use sortie_sim::Machine;
-use sortie_storage::inspect::StoredLog;
+use sortie_storage::inspect::{Fates, Found, StoredLog};
 
 use crate::batches::{NOW, sample};
 use crate::choices::Choices;
-use crate::fixture::{CLIENT_PORT, FIXTURE, Files, NAME, Site, read_all, seconds, text};
+use crate::fixture::{ABORTED, CLIENT_PORT, FIXTURE, Files, NAME, Site, read_all, seconds, text};
 use crate::{Outcome, Target};
 
 pub(crate) static TARGET: Target = Target { name: "files", memory: 64 << 20, seeds, run };
@@ -97,9 +97,16 @@ fn inspect(machine: &Machine) -> io::Result<()> {
     for (log, segment) in logs.iter().flat_map(|log| log.segments.iter().map(move |segment| (log, segment))) {
         _ = segment.bad_slots(disk);
         for from in [0, 20] {
-            _ = log.walk(disk, segment, Offset(from), |_| ControlFlow::<()>::Continue(()));
+            let mut fates = Fates::default();
+            _ = log.walk(disk, segment, Offset(from), |found| {
+                if let Found::Batch(_, header, _) = found {
+                    fates.of(log, disk, header);
+                }
+                ControlFlow::<()>::Continue(())
+            });
         }
     }
+    logs.iter().flat_map(StoredLog::abort_files).for_each(|file| _ = file.first_fault(disk));
     Ok(())
 }
 
@@ -113,10 +120,13 @@ async fn read_group(site: &Site) -> Result<(), Error> {
 
 async fn exercise(site: &Site, partition: &Partition, written: Option<&Vec<Record>>) -> Result<(), Error> {
     let mut connection = site.client.connect(CLIENT_PORT).await?;
-    let (records, read) = read_all(&mut connection, partition).await;
+    let (records, read) = read_all(&mut connection, partition, Isolation::Uncommitted).await;
+    let (committed, read_committed) = read_all(&mut connection, partition, Isolation::Committed).await;
     if let Some(written) = written {
-        let strange = records.iter().find(|record| written.get(record.offset.0 as usize) != Some(record));
+        let strange = records.iter().find(|record| !written.contains(record));
         assert!(strange.is_none(), "damage passed as good data at offset {:?}", strange.map(|record| record.offset));
+        let aborted = committed.iter().find(|record| record.value.as_deref() == Some(ABORTED));
+        assert!(aborted.is_none(), "damage let an aborted record through: {aborted:?}");
     }
     // These go by the index.
     for offset in [17, 20, 40] {
@@ -134,5 +144,5 @@ async fn exercise(site: &Site, partition: &Partition, written: Option<&Vec<Recor
     let sent = connection.send_batch(partition, sample(Codec::None, 2).finish().bytes, Acks::All, 1000).await?;
     let offset = connection.receive_offset(sent).await?;
     connection.fetch(partition, offset, 0).await?;
-    read
+    read.and(read_committed)
 }

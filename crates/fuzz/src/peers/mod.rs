@@ -39,6 +39,7 @@ static PARTS: LazyLock<Parts> = LazyLock::new(|| {
         Parts(vec![|choices| handshake(Role::Caller, choices), |choices| handshake(Role::Listener, choices)]);
     sortie_cluster::list_messages(&mut parts);
     sortie_replica::list_messages(&mut parts);
+    sortie_coordinator::list_messages(&mut parts);
     parts
 });
 

@@ -102,7 +102,7 @@ impl Aborts {
 
     /// Takes in a new part, or one that stands for the one with the same base.
     pub fn put(&mut self, part: Part) {
-        self.recent.drain(..self.recent.partition_point(|entry| entry.marker < part.end));
+        self.recent.retain(|entry| entry.marker >= part.end);
         self.recent.shrink_to(upkeep::MOST_RECENT);
         self.longest = self.longest.max(part.longest);
         match self.parts.binary_search_by_key(&part.base, |known| known.base) {

@@ -1,7 +1,9 @@
-//! Transactions in storage alone: what a log makes of their batches and markers, whatever happens to it.
+//! What a log makes of the batches and markers of transactions, whatever happens to it. All but `served` run storage
+//! alone.
 
 mod index;
 mod mending;
+mod served;
 mod state;
 
 use std::collections::{BTreeMap, BTreeSet};
