@@ -192,6 +192,7 @@ impl LogGuard<'_> {
         let Contents { producers, marks, epochs, .. } = &self.state.contents;
         let mut producers = producers.clone();
         producers.truncate(start);
+        producers.trim_aborts(start);
         Beginning { start, epoch: epochs.at(start + -1), time: marks.near(start), producers }
     }
 

@@ -2,10 +2,12 @@
 
 use sortie_protocol::batch::Outcome;
 use sortie_protocol::{LeaderEpoch, Offset, Timestamp};
+use sortie_storage::inspect::StoredLog;
 use sortie_storage::{Read, ScrubOptions};
 
-use super::{Ledger, Role, Subject, any_role, batch_for, check_lists, files, live, read_committed};
+use super::{Ledger, Role, Subject, any_role, batch_for, check_lists, copy, files, live, read_committed};
 use crate::harness::seconds;
+use crate::storage::open_log;
 
 async fn fill(subject: Subject, mut rng: sortie_sim::Rng) -> Ledger {
     let mut ledger = Ledger::default();
@@ -80,6 +82,27 @@ fn t10_the_scrub_rebuilds_an_index_that_nobody_reads() {
         .await;
         let after = files(&machine, ".txn");
         assert!(after.len() == 1 && after != before, "{before:?} {after:?}");
+    });
+}
+
+#[test]
+fn r16_a_replica_that_begins_in_the_middle_of_an_index_makes_its_own() {
+    sortie_sim::run(0, async |world| {
+        let (machine, rng) = (world.machine("node"), world.rng("aborts"));
+        let ledger = live(&machine, 1 << 20, |subject| fill(subject, rng)).await;
+        live(&machine, 1 << 20, async move |Subject { host, storage, log }| {
+            log.lock().trim(Offset(700));
+            let follower = open_log(&storage, 1);
+            copy(&log, &follower).await;
+            host.sleep(seconds(5)).await;
+            let stable = ledger.stable(ledger.0.len());
+            assert_eq!(read_committed(&follower, 700, 3000).await, Vec::from_iter(ledger.visible(700..stable)));
+            storage.close(None).await;
+        })
+        .await;
+        let (_, logs) = StoredLog::recover(&machine.host(), &*machine.disk()).unwrap();
+        let named = logs.iter().flat_map(StoredLog::abort_files).map(|file| file.path);
+        assert_eq!(Vec::from_iter(named), files(&machine, ".txn"));
     });
 }
 
