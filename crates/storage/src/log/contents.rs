@@ -297,13 +297,14 @@ impl Contents {
         removed.into()
     }
 
-    /// Where the log would start without the whole, committed segments that `retention` does not keep.
+    /// Where the log would start without the whole, stable segments that `retention` does not keep. Passing an open
+    /// transaction would move the last stable offset, which a successor that has yet to trim would take back.
     pub fn start_after(&self, retention: Retention, now: Timestamp) -> Offset {
         let mut size = retention.bytes.map_or(0, |_| self.size());
         let expired = self.segments.iter().take_while(|segment| {
             size = size.saturating_sub(segment.size);
             let too_old = retention.ms.is_some_and(|ms| now.0.saturating_sub(segment.newest().0) > ms);
-            segment.end <= self.high_watermark && (too_old || retention.bytes.is_some_and(|bytes| size >= bytes))
+            segment.end <= self.last_stable() && (too_old || retention.bytes.is_some_and(|bytes| size >= bytes))
         });
         expired.last().map_or(self.start, |segment| segment.end.max(self.start))
     }

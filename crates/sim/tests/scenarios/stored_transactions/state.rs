@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use sortie_protocol::batch::Outcome;
 use sortie_protocol::{Offset, ProducerEpoch, ProducerId, Timestamp};
 use sortie_sim::{DiskFault, Rng};
-use sortie_storage::{Log, SequenceError, Standing};
+use sortie_storage::{Log, Retention, SequenceError, Standing};
 
 use super::{Ledger, Role, Subject, any_role, batch_for, check_lists, copy, live, read_committed};
 use crate::harness::millis;
@@ -52,6 +52,21 @@ fn k1_r16_deleting_the_beginning_of_a_transaction_neither_ends_it_nor_shows_its_
         for log in [&subject.log, &follower] {
             assert_eq!((read_committed(log, 4, 1000).await, log.lock().last_stable()), (vec![7, 10], Offset(12)));
         }
+    });
+}
+
+#[test]
+fn k1_retention_waits_for_an_open_transaction() {
+    scenario(async |subject, mut ledger| {
+        let mut starts = Vec::new();
+        for script in [". . . . a . . . . . .", "-a"] {
+            subject.write(&mut ledger, script);
+            subject.commit().await;
+            let mut log = subject.log.lock();
+            log.retain(Retention { ms: Some(0), bytes: None });
+            starts.push((log.start().0, log.last_stable().0));
+        }
+        assert_eq!(starts, [(3, 4), (12, 12)]);
     });
 }
 
