@@ -5,11 +5,12 @@ from uuid import UUID
 
 from wire import NULL, array, ask, pack, string, structs
 
-LIST_OFFSETS, METADATA, CREATE_TOPICS, DELETE_TOPICS = 2, 3, 19, 20
+LIST_OFFSETS, METADATA, FIND_COORDINATOR, CREATE_TOPICS, DELETE_TOPICS = 2, 3, 10, 19, 20
 DESCRIBE_CONFIGS, CREATE_PARTITIONS, INCREMENTAL_ALTER_CONFIGS = 32, 37, 44
 TIMEOUT = pack("i", 60_000)
 FALSE = pack("?", False)
-BROKER_RESOURCE = pack("b", 4)
+TOPIC_RESOURCE, BROKER_RESOURCE = pack("b", 2), pack("b", 4)
+TRANSACTION_KEY = pack("b", 1)
 # Kafka makes no more in one request.
 MOST_NEW_PARTITIONS = 9_999
 
@@ -49,17 +50,30 @@ def end_offsets(port: int, name: str, partitions: int) -> dict[int, int]:
     return {partition: offset for partition, error, _, offset, _ in answers if not error}
 
 
-def set_on_all_brokers(port: int, key: str, value: int) -> None:
+def has_transaction_coordinator(port: int) -> bool:
+    """Asking has Kafka create the topic of transactions."""
+    return ask(port, FIND_COORDINATOR, 3, string("any") + TRANSACTION_KEY).numbers("h") == (0,)
+
+
+def broker_resource(broker_id: int | None = None) -> bytes:
+    """Without an id, all of them."""
+    return BROKER_RESOURCE + string("" if broker_id is None else str(broker_id))
+
+
+def topic_resource(name: str) -> bytes:
+    return TOPIC_RESOURCE + string(name)
+
+
+def set_setting(port: int, resource: bytes, key: str, value: int) -> None:
     change = string(key) + pack("b", 0) + string(str(value))
-    reply = ask(port, INCREMENTAL_ALTER_CONFIGS, 1, structs([BROKER_RESOURCE + string("") + structs([change])]) + FALSE)
+    reply = ask(port, INCREMENTAL_ALTER_CONFIGS, 1, structs([resource + structs([change])]) + FALSE)
     reply.count()
     reply.check(f"set {key}")
 
 
-def broker_setting(port: int, broker_id: int, key: str) -> str:
-    resource = BROKER_RESOURCE + string(str(broker_id)) + array([string(key)])
-    reply = ask(port, DESCRIBE_CONFIGS, 4, structs([resource]) + FALSE + FALSE)
+def setting(port: int, resource: bytes, key: str) -> int:
+    reply = ask(port, DESCRIBE_CONFIGS, 4, structs([resource + array([string(key)])]) + FALSE + FALSE)
     reply.count()
     reply.check(f"read {key}")
     reply.numbers("b"), reply.string(), reply.count(), reply.string()
-    return reply.string()
+    return int(reply.string())

@@ -13,9 +13,10 @@ class Contender:
     topic_config: Mapping[str, int] = field(default_factory=dict)
 
 
+UNSYNCED = {"flush.messages": 2**63 - 1}
 SORTIE = Contender("sortie", "Sortie", False)
 KAFKA = Contender("kafka", "Kafka", True)
-SORTIE_UNSYNCED = Contender("sortie-unsynced", "Sortie, unsynced", False, {"flush.messages": 2**63 - 1})
+SORTIE_UNSYNCED = Contender("sortie-unsynced", "Sortie, unsynced", False, UNSYNCED)
 KAFKA_SYNCED = Contender("kafka-synced", "Kafka, synced", True, {"flush.messages": 1})
 CONTENDERS = (SORTIE, KAFKA, SORTIE_UNSYNCED, KAFKA_SYNCED)
 
@@ -50,6 +51,10 @@ ACK_P999 = Metric("ack_ms.p999", "ack p99.9 ms")
 ACK_MAX = Metric("ack_ms.max", "slowest ack ms")
 END_TO_END_P99 = Metric("end_to_end_ms.p99", "end-to-end p99 ms")
 COMMIT_P99 = Metric("commit_ms.p99", "commit p99 ms")
+TRANSACTIONS = Metric("transactions_per_second", "transactions/s", True)
+CPU_PER_TRANSACTION = Metric("broker_cpu_us_per_transaction", "CPU µs/transaction")
+FIRST_RECORD = Metric("first_record_ms.median", "median ms to the first record")
+FIRST_RECORD_MAX = Metric("first_record_ms.max", "slowest ms to the first record")
 
 
 @dataclass(frozen=True)
@@ -89,11 +94,32 @@ class Client:
 
 
 @dataclass(frozen=True)
+class Transactions:
+    """Each producer commits one transaction after another. Every record of one goes to another partition."""
+
+    library: Literal["java", "franz-go"]
+    producers: int
+    partitions: int = 16
+    records: int = 3
+    record_bytes: int = 100
+
+
+@dataclass(frozen=True)
+class Joins:
+    """Members are added one at a time to a settled group on the consumer protocol."""
+
+    members: int
+    partitions: int
+    joins: int
+    library: Literal["java"] = "java"
+
+
+@dataclass(frozen=True)
 class Case:
     group: str
     name: str
     nodes: int
-    load: Bench | ColdRead | Client
+    load: Bench | ColdRead | Client | Transactions | Joins
     metrics: tuple[Metric, ...]
     warmup: float = 2
     seconds: float = 6
@@ -112,11 +138,12 @@ class Case:
 
     @property
     def pairings(self) -> tuple[Pairing, ...]:
-        return (DEFAULTS, NEITHER_SYNCS, BOTH_SYNC) if self.group == "core" else (DEFAULTS,)
+        several = {"core": (DEFAULTS, NEITHER_SYNCS, BOTH_SYNC), "transactions": (DEFAULTS, BOTH_SYNC)}
+        return several.get(self.group, (DEFAULTS,))
 
     @property
     def contenders(self) -> tuple[Contender, ...]:
-        return CONTENDERS if self.group == "core" else (SORTIE, KAFKA)
+        return tuple(each for each in CONTENDERS if any(each in (pair.ours, pair.theirs) for pair in self.pairings))
 
 
 FLAT_OUT = {
@@ -133,6 +160,7 @@ _STEADY = replace(_BATCHED, rate=50_000)
 # Paced, since flat out the readers would fall behind and then poll and commit seldom.
 _COMMITTING = Bench(16, 4, 1, 5, 200, readers=200, rate=5000, commit=True)
 _COST = (RECORDS, CPU, MEMORY)
+_COMMIT_COST = (TRANSACTIONS, CPU_PER_TRANSACTION)
 
 CASES = (
     *(Case("core", name, nodes, load, _COST) for nodes in (1, 3) for name, load in FLAT_OUT.items()),
@@ -156,6 +184,11 @@ CASES = (
     Case("scale", "tiny-records", 3, Bench(16, 4, 4, 1000, 10), _COST),
     Case("scale", "huge-records", 3, Bench(6, 2, 1, 1, 900_000), _COST),
     Case("long", "five-minutes", 3, _BATCHED, (RECORDS, ACK_P999, ACK_MAX, WORST_SECOND, MEMORY), seconds=300),
+    Case("transactions", "txn-java-1", 3, Transactions("java", 1), _COMMIT_COST, warmup=8),
+    Case("transactions", "txn-java-64", 3, Transactions("java", 64), _COMMIT_COST, warmup=8),
+    Case("transactions", "txn-franz-go-1", 3, Transactions("franz-go", 1), _COMMIT_COST),
+    Case("transactions", "txn-franz-go-64", 3, Transactions("franz-go", 64), _COMMIT_COST),
+    Case("rebalances", "new-member", 3, Joins(100, 1000, 5), (FIRST_RECORD, FIRST_RECORD_MAX)),
 )
 GROUPS = tuple(dict.fromkeys(case.group for case in CASES))
 
@@ -166,7 +199,16 @@ def jvm_warmup(nodes: int) -> list[Case]:
     return [Case("warmup", name, nodes, FLAT_OUT[name], (), 0, seconds) for name in ("keyed", "batched", "single")]
 
 
-def client_warmup(nodes: int, is_kafka: bool) -> list[Case]:
+def group_warmup(group: str, nodes: int, is_kafka: bool) -> list[Case]:
+    """What runs on a cluster before its first case of the group."""
+    if group == "clients":
+        return _client_warmup(nodes, is_kafka)
+    if group == "transactions":
+        return [Case("warmup", "transactions", nodes, Transactions("franz-go", 64), (), 0, 45 if is_kafka else 1)]
+    return []
+
+
+def _client_warmup(nodes: int, is_kafka: bool) -> list[Case]:
     """The first group has the topic of offsets created, and a JVM has yet to compile its codecs."""
     loads = {"group": Client("java", None, 50_000)}
     if is_kafka:
@@ -196,4 +238,8 @@ def shrunk(case: Case) -> Case:
             case = replace(case, load=ColdRead(10**8, light(case.load.beside)))
         case Client():
             case = replace(case, load=replace(case.load, records_per_second=5000))
+        case Transactions():
+            case = replace(case, load=replace(case.load, producers=min(case.load.producers, 4)))
+        case Joins():
+            case = replace(case, load=Joins(3, 12, 1))
     return replace(case, warmup=0, seconds=1)

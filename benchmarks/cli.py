@@ -14,8 +14,8 @@ import machine
 import page
 import runner
 import tables
-from cases import CASES, CONTENDERS, Bench, Case, Client, shrunk
-from programs import WORK, RunError, java, kafka_jars, sortie
+from cases import CASES, CONTENDERS, Bench, Case, ColdRead, Transactions, shrunk
+from programs import WORK, RunError, go_program, java, kafka_jars, sortie
 from results import Outcome, Results, number
 from runner import Trial
 
@@ -32,7 +32,7 @@ def main() -> int:
         cases = _select(options)
         if options.list:
             for case in cases:
-                print(f"{case.group:8} {case.id:21} {tables.describe(case)}")
+                print(f"{case.group:12} {case.id:21} {tables.describe(case)}")
             return 0
         if options.render:
             page.render(Results.load(page.RESULTS))
@@ -97,12 +97,15 @@ def _trials(cases: Sequence[Case], brokers: str | None) -> list[Trial]:
 
 def _prepare(trials: Sequence[Trial]) -> None:
     """Finds what is missing now, and not minutes into the run."""
-    libraries = {trial.case.load.library for trial in trials if isinstance(trial.case.load, Client)}
+    loads = [trial.case.load for trial in trials]
+    libraries = {load.library for load in loads if not isinstance(load, Bench | ColdRead)}
+    has_transactions = any(isinstance(load, Transactions) for load in loads)
     needs_java = "java" in libraries or any(trial.contender.is_kafka for trial in trials)
     needs = [
         (True, sortie(), "run `cargo build --release`, or set SORTIE"),
         (needs_java, java(), "install a JDK 17 or later, or set JAVA_HOME"),
-        ("librdkafka" in libraries, "kcat", "install it"),
+        ("librdkafka" in libraries or has_transactions, "kcat", "install it"),
+        (has_transactions, "go", "install it"),
     ]
     for is_needed, program, advice in needs:
         if is_needed and not shutil.which(program):
@@ -113,6 +116,8 @@ def _prepare(trials: Sequence[Trial]) -> None:
         raise RunError(f"the case {wide[-1]} needs {WIDE_GIGABYTES} GB of free disk in {WORK}, which has {free} GB")
     if needs_java:
         kafka_jars()
+    if has_transactions:
+        go_program()
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
 

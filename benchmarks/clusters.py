@@ -12,6 +12,7 @@ from typing import Self
 from uuid import UUID
 
 import admin
+from cases import UNSYNCED
 from programs import WORK, Process, RunError, kafka_class, sortie, wait_for
 from wire import HOST
 
@@ -168,17 +169,26 @@ class Kafka(Cluster):
     def resize_thread_pools(self, sizes: Mapping[str, int]) -> None:
         """Without a restart, which would lose the warm JVM. Kafka lets a pool at most double or halve at a time."""
         for key, wanted in sizes.items():
-            size = int(admin.broker_setting(self.nodes[0].port, self.nodes[0].id, key))
+            size = admin.setting(self.nodes[0].port, admin.broker_resource(self.nodes[0].id), key)
             while size != wanted:
                 size = min(wanted, size * 2) if wanted > size else max(wanted, size // 2)
                 self._set(key, size)
 
-    def _set(self, key: str, value: int) -> None:
-        def is_applied() -> bool:
-            return all(admin.broker_setting(node.port, node.id, key) == str(value) for node in self.nodes)
+    def configure_transaction_log(self, config: Mapping[str, int]) -> None:
+        """Has it sync as a topic with these settings does."""
+        ports = [node.port for node in self.nodes]
+        wait_for("the log of transactions", lambda: all(map(admin.has_transaction_coordinator, ports)), 60)
+        for key, value in {**UNSYNCED, **config}.items():
+            self._set(key, value, admin.topic_resource("__transaction_state"))
 
-        admin.set_on_all_brokers(self.nodes[0].port, key, value)
-        wait_for(f"{key} to become {value}", is_applied, 30)
+    def _set(self, key: str, value: int, resource: bytes | None = None) -> None:
+        """By default, on all brokers."""
+
+        def is_applied(node: Node) -> bool:
+            return admin.setting(node.port, resource or admin.broker_resource(node.id), key) == value
+
+        admin.set_setting(self.nodes[0].port, resource or admin.broker_resource(), key, value)
+        wait_for(f"{key} to become {value}", lambda: all(map(is_applied, self.nodes)), 30)
 
     def _prepare(self, node: Node) -> list[str]:
         settings = {
@@ -189,7 +199,9 @@ class Kafka(Cluster):
             "controller.listener.names": "CONTROLLER",
             "controller.quorum.voters": ",".join(f"{peer.id}@{HOST}:{peer.peer_port}" for peer in self.nodes),
             "offsets.topic.replication.factor": self.replicas,
+            "transaction.state.log.replication.factor": self.replicas,
             "min.insync.replicas": self.replicas // 2 + 1,
+            "transaction.state.log.min.isr": self.replicas // 2 + 1,
             **SETTINGS_OF_BOTH,
             **KAFKA_SETTINGS,
             **KAFKA_THREADS,

@@ -13,6 +13,7 @@ from xml.etree import ElementTree
 
 ROOT = Path(__file__).resolve().parent.parent
 POM = ROOT / "benchmarks/pom.xml"
+GO_MODULE = ROOT / "benchmarks/go"
 # Not the system's temporary folder, which may be in memory.
 WORK = ROOT / "target/benchmarks"
 LEAST_FREE_BYTES = 4 * 10**9
@@ -50,6 +51,22 @@ def kafka_class(name: str, *jvm_options: str) -> list[str]:
     """The command that runs one of Kafka's classes, to which its arguments can be added."""
     logging = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
     return [java(), "--enable-native-access=ALL-UNNAMED", logging, *jvm_options, "-cp", f"{kafka_jars()}/*", name]
+
+
+def java_program(name: str) -> list[str]:
+    """The command that compiles and runs a file of `java/`."""
+    return kafka_class(str(ROOT / f"benchmarks/java/{name}.java"), "-Xms1G", "-Xmx1G", "-XX:+UseParallelGC")
+
+
+@functools.cache
+def go_program() -> Path:
+    program = WORK / "franz-go"
+    run("go", "-C", GO_MODULE, "build", "-buildvcs=false", "-o", program, seconds=900)
+    return program
+
+
+def franz_go_version() -> str:
+    return (GO_MODULE / "go.mod").read_text().partition("/franz-go v")[2].split()[0]
 
 
 def wait_for(what: str, is_done: Callable[[], bool], seconds: float) -> None:
@@ -97,6 +114,10 @@ class Process:
         wait_for(f"{self.name} to end", self.has_ended, seconds)
         return _text(self._stdout)
 
+    def lines(self) -> list[str]:
+        """The whole lines of its standard output so far."""
+        return _text(self._stdout).split("\n")[:-1]
+
     def cpu_seconds(self) -> float:
         fields = Path(f"/proc/{self.pid}/stat").read_text().rpartition(")")[2].split()
         user, system = fields[11:13]
@@ -114,5 +135,5 @@ def run(*command: object, seconds: float = 60) -> str:
 
 
 def _text(file: IO[bytes]) -> str:
-    file.seek(0)
-    return file.read().decode(errors="replace")
+    """Leaves the file's position alone, since the child writes there."""
+    return os.pread(file.fileno(), os.fstat(file.fileno()).st_size, 0).decode(errors="replace")

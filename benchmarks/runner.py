@@ -8,7 +8,21 @@ from dataclasses import dataclass
 
 import bench
 import clients
-from cases import KAFKA, KAFKA_SYNCED, Bench, Case, Client, ColdRead, Contender, client_warmup, jvm_warmup
+import joins
+import transactions
+from cases import (
+    KAFKA,
+    KAFKA_SYNCED,
+    Bench,
+    Case,
+    Client,
+    ColdRead,
+    Contender,
+    Joins,
+    Transactions,
+    group_warmup,
+    jvm_warmup,
+)
 from clusters import KAFKA_SYNCED_THREADS, KAFKA_THREADS, Cluster, Kafka, Sortie
 from programs import RunError
 from results import Figures, Outcome
@@ -54,9 +68,11 @@ def _warm_up(cluster: Cluster, contender: Contender, cases: Sequence[Case]) -> N
     cluster.clear()
 
 
-def _warm_up_for_clients(cluster: Cluster, contender: Contender) -> None:
-    print("warming up for the clients", flush=True)
-    cases = client_warmup(cluster.size, contender.is_kafka)
+def _warm_up_for(group: str, cluster: Cluster, contender: Contender) -> None:
+    cases = group_warmup(group, cluster.size, contender.is_kafka)
+    if not cases:
+        return
+    print(f"warming up for the {group}", flush=True)
     try:
         _warm_up(cluster, contender, cases)
     except (RunError, OSError) as error:
@@ -65,15 +81,16 @@ def _warm_up_for_clients(cluster: Cluster, contender: Contender) -> None:
         _warm_up(cluster, contender, cases)
 
 
-def _run_while_sound(cluster: Cluster, waiting: deque[Trial], warm_for_clients: bool, report: Report) -> None:
+def _run_while_sound(cluster: Cluster, waiting: deque[Trial], warm: bool, report: Report) -> None:
     """Takes at least one trial, and leaves the rest to a new cluster if this one breaks."""
+    warmed: set[str] = set()
     while waiting:
         trial, began = waiting.popleft(), time.monotonic()
         outcome: Outcome
         try:
-            if warm_for_clients and isinstance(trial.case.load, Client):
-                _warm_up_for_clients(cluster, trial.contender)
-                warm_for_clients = False
+            if warm and trial.case.group not in warmed:
+                _warm_up_for(trial.case.group, cluster, trial.contender)
+                warmed.add(trial.case.group)
             outcome = _measure(cluster, trial)
         except (RunError, OSError) as error:
             outcome = str(error)
@@ -101,6 +118,10 @@ def _measure(cluster: Cluster, trial: Trial) -> Figures:
             figures = bench.measure_cold_read(cluster, contender, case, case.load)
         case Client():
             figures = clients.measure(cluster, contender, case, case.load)
+        case Transactions():
+            figures = transactions.measure(cluster, contender, case, case.load)
+        case Joins():
+            figures = joins.measure(cluster, contender, case, case.load)
     if missing := [metric.title for metric in case.metrics if metric.key not in figures]:
         raise RunError(f"the timed part gave no figure for {', '.join(missing)}")
     return figures

@@ -17,9 +17,12 @@ from cases import (
     Client,
     ColdRead,
     Contender,
+    Joins,
     Metric,
     Pairing,
+    Transactions,
 )
+from programs import franz_go_version
 from results import Results, number
 
 HEADINGS = {
@@ -27,6 +30,8 @@ HEADINGS = {
     "readers": "Readers that are behind",
     "scale": "Extremes of scale",
     "long": "Full load with retention on",
+    "transactions": "Transactions",
+    "rebalances": "Joining a group",
 }
 
 
@@ -83,9 +88,10 @@ def details(results: Results, cases: Sequence[Case]) -> list[str]:
         parts += [f"## Core workloads: {nodes_title(nodes).lower()}", legend, _core(results, core)]
     for group, heading in HEADINGS.items():
         rows = [
-            [f"`{case.id}`" if metric is case.metrics[0] else "", *_side_by_side(results, case, DEFAULTS, metric)]
+            [_title(case, pairing) if metric is case.metrics[0] else "", *_side_by_side(results, case, pairing, metric)]
             for case in cases
             if case.group == group
+            for pairing in case.pairings
             for metric in case.metrics
         ]
         if rows:
@@ -112,6 +118,16 @@ def describe(case: Case) -> str:
             return f"{stored} read from the disk, beside {_describe_bench(case.load.beside)}; {timing}"
         case Client():
             return f"{case.load.records_per_second * case.seconds:,.0f} records, {case.load.setting or 'defaults'}"
+        case Transactions(library, producers, partitions, records, record_bytes):
+            client = "Java" if library == "java" else f"franz-go {franz_go_version()}"
+            who = f"{producers} {'producer' if producers == 1 else 'producers'} of {client}"
+            return f"{partitions} partitions, {who}, transactions of {records} x 1 x {record_bytes} B; {timing}"
+        case Joins(members, partitions, joins):
+            return f"{partitions:,} partitions, {members} members, and {joins} more one at a time"
+
+
+def _title(case: Case, pairing: Pairing) -> str:
+    return f"`{case.id}`" + (f" {pairing.title}" if len(case.pairings) > 1 else "")
 
 
 def _describe_bench(load: Bench) -> str:
