@@ -9,7 +9,7 @@ use rdkafka::consumer::{BaseConsumer, Consumer, ConsumerContext, Rebalance};
 use rdkafka::error::RDKafkaErrorCode;
 use sortie_protocol::batch::Codec;
 
-use crate::harness::librdkafka::{TOPIC, config, create_topic, ends, observer, record};
+use crate::harness::librdkafka::{Settings, TOPIC, config, create_topic, ends, observer, record};
 use crate::harness::{Cluster, Record, Writer, assert_same_by_key, raw, records, wait_for, wait_until};
 
 const PARTITIONS: i32 = 6;
@@ -19,13 +19,20 @@ const PROBE: &str = "probe";
 pub trait Client {
     /// Returns once all are acknowledged.
     fn write(&self, bootstrap: &str, codec: &str, records: &[Record]);
-    fn join(&self, bootstrap: &str, group: &str) -> Box<dyn Member>;
+
+    /// A `topic` that starts with `^` is a regular expression.
+    fn subscribe(&self, bootstrap: &str, topic: &str, group: &str, settings: Settings) -> Box<dyn Member>;
+
+    fn join(&self, bootstrap: &str, group: &str) -> Box<dyn Member> {
+        self.subscribe(bootstrap, TOPIC, group, &[])
+    }
 }
 
 pub trait Member {
     /// All that it has read since it joined.
     fn read(&mut self) -> Vec<Record>;
-    fn leave(self: Box<Self>);
+    /// Returns all that it read.
+    fn leave(self: Box<Self>) -> Vec<Record>;
 }
 
 /// On three nodes, `client` writes keyed records with every codec and reads them in a group of three. A second group
@@ -47,14 +54,8 @@ pub fn check_client(client: &dyn Client) {
         Codec::ALL.iter().all(|codec| stored.contains(codec))
     });
 
-    let first = observer(bootstrap, "first");
-    let ends = ends(&first);
-    wait_until("the group's commit", || {
-        members.iter_mut().for_each(|member| _ = member.read());
-        let committed = first.committed_offsets(ends.clone(), Duration::from_secs(5));
-        committed.is_ok_and(|committed| committed.to_topic_map() == ends.to_topic_map())
-    });
-    members.into_iter().for_each(|member| member.leave());
+    wait_until_all_is_committed(bootstrap, "first", &mut members);
+    members.into_iter().for_each(|member| _ = member.leave());
 
     let later = records(5000..5500);
     client.write(bootstrap, "none", &later);
@@ -78,8 +79,18 @@ fn wait_until_each_has_a_share(bootstrap: &str, members: &mut [Box<dyn Member>])
     });
 }
 
+pub fn wait_until_all_is_committed(bootstrap: &str, group: &str, members: &mut [Box<dyn Member>]) {
+    let observer = observer(bootstrap, group);
+    let ends = ends(&observer);
+    wait_until("the group's commit", || {
+        members.iter_mut().for_each(|member| _ = member.read());
+        let committed = observer.committed_offsets(ends.clone(), Duration::from_secs(5));
+        committed.is_ok_and(|committed| committed.to_topic_map() == ends.to_topic_map())
+    });
+}
+
 #[track_caller]
-fn assert_reads(members: &mut [Box<dyn Member>], expected: &[Record]) {
+pub fn assert_reads(members: &mut [Box<dyn Member>], expected: &[Record]) {
     let read = wait_for(&format!("{} records", expected.len()), || {
         let read = members.iter_mut().flat_map(|member| member.read()).filter(|(key, _)| key != PROBE);
         Some(Vec::from_iter(read)).filter(|read| read.len() >= expected.len())
@@ -87,7 +98,7 @@ fn assert_reads(members: &mut [Box<dyn Member>], expected: &[Record]) {
     assert_same_by_key(&read, expected);
 }
 
-struct Librdkafka;
+pub struct Librdkafka;
 
 impl Client for Librdkafka {
     fn write(&self, bootstrap: &str, codec: &str, records: &[Record]) {
@@ -96,12 +107,16 @@ impl Client for Librdkafka {
         writer.flush();
     }
 
-    fn join(&self, bootstrap: &str, group: &str) -> Box<dyn Member> {
-        let consumer: BaseConsumer =
-            config(bootstrap, &[("group.id", group), ("auto.offset.reset", "earliest")]).create().unwrap();
-        consumer.subscribe(&[TOPIC]).unwrap();
-        Box::new((consumer, Vec::new()))
+    fn subscribe(&self, bootstrap: &str, topic: &str, group: &str, settings: Settings) -> Box<dyn Member> {
+        Box::new((subscriber(bootstrap, topic, group, settings), Vec::new()))
     }
+}
+
+pub fn subscriber(bootstrap: &str, topic: &str, group: &str, settings: Settings) -> BaseConsumer {
+    let consumer: BaseConsumer =
+        config(bootstrap, settings).set("group.id", group).set("auto.offset.reset", "earliest").create().unwrap();
+    consumer.subscribe(&[topic]).unwrap();
+    consumer
 }
 
 impl Member for (BaseConsumer, Vec<Record>) {
@@ -111,8 +126,8 @@ impl Member for (BaseConsumer, Vec<Record>) {
         read.clone()
     }
 
-    fn leave(self: Box<Self>) {
-        drop(self);
+    fn leave(self: Box<Self>) -> Vec<Record> {
+        self.1
     }
 }
 

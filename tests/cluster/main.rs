@@ -4,6 +4,8 @@
 mod bad_input;
 mod bench;
 mod clients;
+mod connect;
+mod consumer_protocol;
 mod failures;
 mod faults;
 mod floods;
@@ -14,5 +16,7 @@ mod lifecycle;
 mod overload;
 mod refusals;
 mod repair;
+mod streams;
 mod timestamps;
 mod tools;
+mod transactions;

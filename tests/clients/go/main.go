@@ -4,6 +4,7 @@ package main
 import (
 	"bufio"
 	"context"
+	"errors"
 	"fmt"
 	"log"
 	"os"
@@ -11,7 +12,9 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/twmb/franz-go/pkg/kerr"
 	"github.com/twmb/franz-go/pkg/kgo"
+	"github.com/twmb/franz-go/pkg/kmsg"
 )
 
 var codecs = map[string]kgo.CompressionCodec{
@@ -23,19 +26,33 @@ var codecs = map[string]kgo.CompressionCodec{
 }
 
 func main() {
-	action := map[string]func(bootstrap, topic, last string) error{"write": write, "read": read}[os.Args[1]]
-	if err := action(os.Args[2], os.Args[3], os.Args[4]); err != nil {
+	options := []kgo.Opt{
+		kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelInfo, nil)),
+		kgo.SeedBrokers(strings.Split(os.Args[2], ",")...),
+	}
+	for _, setting := range os.Args[5:] {
+		options = append(options, option(setting))
+	}
+	actions := map[string]func(options []kgo.Opt, topic, last string) error{"write": write, "read": read, "copy": copier}
+	if err := actions[os.Args[1]](options, os.Args[3], os.Args[4]); err != nil {
 		log.Fatal(err)
 	}
 }
 
-func connect(bootstrap string, options ...kgo.Opt) (*kgo.Client, error) {
-	logger := kgo.WithLogger(kgo.BasicLogger(os.Stderr, kgo.LogLevelInfo, nil))
-	return kgo.NewClient(append(options, logger, kgo.SeedBrokers(strings.Split(bootstrap, ",")...))...)
+// What franz-go has in place of one of Kafka's settings.
+func option(setting string) kgo.Opt {
+	if setting == "group.protocol=consumer" {
+		return kgo.ServerSideBalancer()
+	}
+	if instance, found := strings.CutPrefix(setting, "group.instance.id="); found {
+		return kgo.InstanceID(instance)
+	}
+	panic(setting)
 }
 
-func write(bootstrap, topic, codec string) error {
-	client, err := connect(bootstrap, kgo.DefaultProduceTopic(topic), kgo.ProducerBatchCompression(codecs[codec]))
+func write(options []kgo.Opt, topic, codec string) error {
+	options = append(options, kgo.DefaultProduceTopic(topic), kgo.ProducerBatchCompression(codecs[codec]))
+	client, err := kgo.NewClient(options...)
 	if err != nil {
 		return err
 	}
@@ -49,8 +66,11 @@ func write(bootstrap, topic, codec string) error {
 	return client.ProduceSync(context.Background(), records...).FirstErr()
 }
 
-func read(bootstrap, topic, group string) error {
-	client, err := connect(bootstrap, kgo.ConsumerGroup(group), kgo.ConsumeTopics(topic))
+func read(options []kgo.Opt, topic, group string) error {
+	if strings.HasPrefix(topic, "^") {
+		options = append(options, kgo.ConsumeRegex())
+	}
+	client, err := kgo.NewClient(append(options, kgo.ConsumerGroup(group), kgo.ConsumeTopics(topic))...)
 	if err != nil {
 		return err
 	}
@@ -61,11 +81,28 @@ func read(bootstrap, topic, group string) error {
 	for {
 		fetches := client.PollFetches(running)
 		if running.Err() != nil {
-			return nil
+			return leave(client, group)
 		}
 		if err := fetches.Err(); err != nil {
 			return err
 		}
 		fetches.EachRecord(func(record *kgo.Record) { fmt.Printf("%s %s\n", record.Key, record.Value) })
 	}
+}
+
+// On the consumer protocol, a static member of franz-go leaves without its instance id, which Kafka refuses too.
+func leave(client *kgo.Client, group string) error {
+	request := kmsg.NewPtrConsumerGroupHeartbeatRequest()
+	request.Group, request.MemberEpoch = group, -2
+	request.MemberID, _ = client.GroupMetadata()
+	instance := client.OptValue(kgo.InstanceID).(string)
+	if err := client.LeaveGroupContext(context.Background()); instance == "" || !errors.Is(err, kerr.InvalidRequest) {
+		return err
+	}
+	request.InstanceID = &instance
+	response, err := request.RequestWith(context.Background(), client)
+	if err != nil {
+		return err
+	}
+	return kerr.ErrorForCode(response.ErrorCode)
 }

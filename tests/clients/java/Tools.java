@@ -1,6 +1,3 @@
-import java.io.BufferedReader;
-import java.io.InputStreamReader;
-import java.nio.charset.StandardCharsets;
 import java.util.Arrays;
 import org.apache.kafka.common.utils.internals.Exit;
 
@@ -16,7 +13,7 @@ final class Tools {
                 Runtime.getRuntime().halt(status);
             }
         });
-        for (var line : new BufferedReader(new InputStreamReader(System.in, StandardCharsets.UTF_8)).lines().toList()) {
+        for (var line : Client.input().toList()) {
             System.err.println("running " + line);
             var words = line.split(" ");
             var main = Class.forName("org.apache.kafka.tools." + words[0]).getMethod("main", String[].class);

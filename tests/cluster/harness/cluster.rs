@@ -1,14 +1,12 @@
 //! A cluster of real processes.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::path::PathBuf;
 use std::process::Command;
 
 use rustix::process::Signal;
 use tempfile::TempDir;
 
-use super::{PATIENCE, Ports, Process, sortie, wait_until};
+use super::{Ports, Process, http, sortie, wait_until};
 
 pub struct Cluster {
     pub nodes: Vec<Node>,
@@ -95,8 +93,7 @@ impl Node {
     }
 
     pub fn kill(&mut self) {
-        self.process().signal(Signal::KILL);
-        self.process().wait();
+        self.process().kill();
     }
 
     pub fn terminate(&mut self) {
@@ -117,18 +114,10 @@ impl Node {
         let mut last = LastAnswer(String::new());
         wait_until(&format!("{status} from {}{path}", self.http_address), || {
             assert!(self.process().is_running(), "the node on {} has ended", self.address);
-            last.0 = self.get(path).unwrap_or_else(|error| error.to_string());
+            last.0 = http::request(&self.http_address, "GET", path, "").unwrap_or_else(|error| error.to_string());
             last.0.starts_with(&format!("HTTP/1.1 {status}"))
         });
         last.0.split_once("\r\n\r\n").unwrap().1.to_owned()
-    }
-
-    fn get(&self, path: &str) -> std::io::Result<String> {
-        let mut stream = TcpStream::connect(&self.http_address)?;
-        stream.set_read_timeout(Some(PATIENCE))?;
-        write!(stream, "GET {path} HTTP/1.1\r\nHost: sortie\r\nConnection: close\r\n\r\n")?;
-        let mut response = String::new();
-        stream.read_to_string(&mut response).map(|_| response)
     }
 }
 

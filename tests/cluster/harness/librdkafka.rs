@@ -32,6 +32,11 @@ pub fn create_topic(bootstrap: &str, partitions: i32, settings: Settings) {
     );
 }
 
+/// A topic beside the usual one.
+pub fn create_other(bootstrap: &str, name: &str, partitions: i32) {
+    create(bootstrap, NewTopic::new(name, partitions, TopicReplication::Fixed(-1)));
+}
+
 pub fn create(bootstrap: &str, topic: NewTopic) {
     let admin: AdminClient<_> = config(bootstrap, &[]).create().unwrap();
     let options = AdminOptions::new().request_timeout(Some(PATIENCE)).operation_timeout(Some(PATIENCE));
@@ -46,13 +51,17 @@ pub fn observer(bootstrap: &str, group: &str) -> BaseConsumer {
 
 /// Every partition of the topic, at the offset where it ends.
 pub fn ends(consumer: &BaseConsumer) -> TopicPartitionList {
+    ends_of(consumer, TOPIC)
+}
+
+pub fn ends_of(consumer: &BaseConsumer, topic: &str) -> TopicPartitionList {
     const ATTEMPT: Duration = Duration::from_secs(5);
     wait_for("the ends of all partitions", || {
-        let metadata = consumer.fetch_metadata(Some(TOPIC), ATTEMPT).ok()?;
+        let metadata = consumer.fetch_metadata(Some(topic), ATTEMPT).ok()?;
         let mut ends = TopicPartitionList::new();
         for partition in metadata.topics()[0].partitions() {
-            let (_, end) = consumer.fetch_watermarks(TOPIC, partition.id(), ATTEMPT).ok()?;
-            ends.add_partition_offset(TOPIC, partition.id(), Offset::Offset(end)).unwrap();
+            let (_, end) = consumer.fetch_watermarks(topic, partition.id(), ATTEMPT).ok()?;
+            ends.add_partition_offset(topic, partition.id(), Offset::Offset(end)).unwrap();
         }
         (ends.count() > 0).then_some(ends)
     })

@@ -1,10 +1,12 @@
 //! What the tests share.
 
 mod cluster;
+pub mod http;
 pub mod librdkafka;
 mod ports;
 mod process;
 pub mod raw;
+pub mod reader;
 mod writer;
 
 use std::collections::BTreeMap;

@@ -42,6 +42,17 @@ impl Process {
         self.child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     }
 
+    /// Gives the process a line, and returns the next that it prints.
+    #[track_caller]
+    pub fn ask(&mut self, line: &str) -> String {
+        let before = self.stdout().len();
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+        wait_for(&format!("an answer to {line:?}"), || {
+            assert!(self.is_running(), "{} has ended by itself", self.name);
+            self.stdout()[before..].lines().next().map(String::from)
+        })
+    }
+
     /// The whole lines printed so far.
     pub fn stdout(&self) -> String {
         let mut text = std::fs::read_to_string(&self.stdout).unwrap();
@@ -66,6 +77,12 @@ impl Process {
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         wait_for(&format!("the end of {}", self.name), || self.child.try_wait().unwrap())
+    }
+
+    #[track_caller]
+    pub fn kill(&mut self) {
+        self.signal(Signal::KILL);
+        self.wait();
     }
 
     /// Sends `signal`, and expects a clean exit.

@@ -60,6 +60,10 @@ impl Writer {
         self.0.context().0.lock().len()
     }
 
+    fn written(&self) -> Vec<Record> {
+        self.0.context().0.lock().iter().map(|(record, _)| record.clone()).collect()
+    }
+
     /// How many records have neither been acknowledged nor failed.
     pub fn waiting(&self) -> usize {
         self.0.context().0.lock().iter().filter(|(_, outcome)| outcome.is_none()).count()
@@ -83,7 +87,7 @@ impl Writer {
     #[track_caller]
     pub fn assert_all_stored(&self, bootstrap: &str) {
         let places = self.flush();
-        let written = Vec::from_iter(self.0.context().0.lock().iter().map(|(record, _)| record.clone()));
+        let written = self.written();
         let messages = read_messages(bootstrap);
         assert_same_by_key(&Vec::from_iter(messages.iter().map(record)), &written);
         let stored = BTreeMap::from_iter(messages.iter().map(|each| ((each.partition(), each.offset()), record(each))));
@@ -102,18 +106,29 @@ pub struct Load {
 
 impl Load {
     pub fn start(bootstrap: &str) -> Self {
+        Self::of(bootstrap, 45_000, Duration::from_millis(5), |writer, step| {
+            writer.send(&records(2 * step..2 * step + 2));
+        })
+    }
+
+    /// Has `write` take each step, with a pause after it.
+    pub fn of(bootstrap: &str, steps: usize, pause: Duration, write: impl Fn(&Writer, usize) + Send + 'static) -> Self {
         let (writer, stop) = (Arc::new(Writer::idempotent(bootstrap)), Arc::new(AtomicBool::new(false)));
         let shared = (writer.clone(), stop.clone());
         let thread = std::thread::spawn(move || {
             let (writer, stop) = shared;
-            for first in (0..90_000).step_by(2).take_while(|_| !stop.load(Ordering::Relaxed)) {
-                writer.send(&records(first..first + 2));
-                std::thread::sleep(Duration::from_millis(5));
+            for step in (0..steps).take_while(|_| !stop.load(Ordering::Relaxed)) {
+                write(&writer, step);
+                std::thread::sleep(pause);
             }
         });
         let load = Self { writer, stop, thread: Some(thread) };
         load.assert_progress();
         load
+    }
+
+    pub fn sent(&self) -> usize {
+        self.writer.sent()
     }
 
     /// Waits until all that was sent so far, and then some more for every partition, is acknowledged.
@@ -124,12 +139,14 @@ impl Load {
         assert_eq!(self.writer.outcomes(target).into_iter().find_map(Result::err), None);
     }
 
+    /// Stops, and returns what was written.
     #[track_caller]
-    pub fn assert_all_stored(self, bootstrap: &str) {
+    pub fn assert_all_stored(self, bootstrap: &str) -> Vec<Record> {
         self.assert_progress();
         let writer = self.writer.clone();
         drop(self);
         writer.assert_all_stored(bootstrap);
+        writer.written()
     }
 }
 
