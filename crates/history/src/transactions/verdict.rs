@@ -39,12 +39,8 @@ impl Transactions {
                     log.history.acknowledged(value, offset);
                 }
             }
-            // Retention takes the last stable offset along when it passes an open transaction.
-            let start = log.history.last_copy.as_ref().map_or(0, |copy| copy.start);
-            let early = log
-                .overtaken
-                .iter()
-                .filter(|&&(value, offset)| offset >= start && took_effect[log.writes[value.0 as usize].transaction.0]);
+            let early =
+                log.overtaken.iter().filter(|(value, _)| took_effect[log.writes[value.0 as usize].transaction.0]);
             log.history.anomalies.extend(early.map(|&(value, offset)| Anomaly::EarlyStable { value, offset }));
         }
         self.logs.iter_mut().map(|log| log.history.take_anomalies()).collect()
