@@ -224,3 +224,23 @@ fn the_reference_page_is_current() {
     }
     assert!(std::fs::read_to_string(path).unwrap() == reference(), "run UPDATE_DOCS=1 cargo test -p sortie-config");
 }
+
+#[test]
+fn a_group_sets_its_own_timing_within_the_bounds_of_the_node() {
+    let node =
+        settings(file("group.consumer.session.timeout.ms = '10s'\ngroup.consumer.min.session.timeout.ms = 6000"));
+    let own = pairs(&["consumer.heartbeat.interval.ms=7000"]);
+    let timing = node.consumer_timing(&own);
+    assert_eq!((timing.session_timeout.as_secs(), timing.heartbeat_interval.unwrap().as_secs()), (10, 7));
+    assert_eq!(node.consumer_timing(&Overrides::new()).heartbeat_interval, None);
+    let described = GroupConfig::describe(&own, &node, &|name| name == "consumer.session.timeout.ms").remove(0);
+    assert_eq!((described.value.as_deref(), described.source), (Some("10000"), Source::Started));
+
+    let check = |own: &str| node.check_group(&pairs(&[own])).map_err(|error| error.to_string());
+    assert_eq!(check("consumer.session.timeout.ms=6000"), Ok(()));
+    assert!(check("consumer.session.timeout.ms=5999").unwrap_err().contains("group.consumer.min.session.timeout.ms"));
+    assert!(check("consumer.heartbeat.interval.ms=10000").unwrap_err().contains("must be less than"));
+    assert_refused(file("group.consumer.heartbeat.interval.ms = 45000"), "must be less than");
+    assert_refused(file("group.consumer.max.session.timeout.ms = 1"), "must not exceed");
+    assert_refused(file("group.consumer.assignors = ''"), "at least one");
+}

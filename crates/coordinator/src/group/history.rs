@@ -104,7 +104,7 @@ impl fmt::Display for Rebalance {
             write!(f, " ({reason:?})")?;
         }
         if self.further_triggers > 0 {
-            write!(f, ", and {} more changed", self.further_triggers)?;
+            write!(f, ", the first of {} changes", self.further_triggers + 1)?;
         }
         Ok(())
     }

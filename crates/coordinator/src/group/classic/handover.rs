@@ -20,11 +20,13 @@ impl Classic {
         self.members.iter_mut().for_each(|(_, member)| member.turn_away(ErrorCode::RebalanceInProgress));
     }
 
-    /// Gives a restored member back the protocols that a snapshot has no room for.
-    pub(in crate::group) fn offer(&mut self, id: &str, protocols: &[Protocol]) {
+    /// Gives a restored member back what a snapshot has no room for. In Kafka, one whose epoch is behind the group's is
+    /// fenced, and loses its partitions without a commit.
+    pub(in crate::group) fn remind(&mut self, id: &str, epoch: i32, protocols: &[Protocol]) {
         let Some(member) = self.members.get(id) else { return };
         let profile = Profile { protocols: protocols.to_vec(), ..member.profile().clone() };
-        let member = self.members.take_for_update(id, profile, ErrorCode::RebalanceInProgress);
+        let mut member = self.members.take_for_update(id, profile, ErrorCode::RebalanceInProgress);
+        member.former_epoch = Some(epoch);
         self.members.insert(id.to_owned(), member);
     }
 }

@@ -172,6 +172,8 @@ pub(super) struct Member {
     pub expires: Option<Instant>,
     /// It has yet to ask for this generation's assignment.
     pub owes_sync: bool,
+    /// Its epoch in the consumer group that this was. It is good until the next generation, as the last would be.
+    pub former_epoch: Option<i32>,
     waiting: Option<Waiting>,
 }
 
@@ -182,7 +184,7 @@ pub(super) enum Waiting {
 
 impl Member {
     pub(super) fn new(profile: Profile) -> Self {
-        Self { profile, assignment: Bytes::new(), expires: None, owes_sync: false, waiting: None }
+        Self { profile, assignment: Bytes::new(), expires: None, owes_sync: false, former_epoch: None, waiting: None }
     }
 
     pub(super) fn profile(&self) -> &Profile {
@@ -217,7 +219,7 @@ impl Member {
 
     pub(super) fn begin_generation(&mut self, now: Instant, alarm: &mut Alarm) {
         self.assignment = Bytes::new();
-        self.owes_sync = true;
+        (self.owes_sync, self.former_epoch) = (true, None);
         self.renew(now, alarm);
     }
 

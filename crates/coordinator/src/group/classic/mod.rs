@@ -192,7 +192,12 @@ impl Classic {
 
     fn check_current(&self, who: Identity, generation: i32) -> Result<(), ErrorCode> {
         self.members.check(who)?;
-        if generation == self.generation { Ok(()) } else { Err(ErrorCode::IllegalGeneration) }
+        let former = || self.members.get(who.member_id).and_then(|member| member.former_epoch);
+        if generation == self.generation || former() == Some(generation) {
+            Ok(())
+        } else {
+            Err(ErrorCode::IllegalGeneration)
+        }
     }
 
     fn renew(&mut self, id: &str, now: Instant) {

@@ -134,7 +134,9 @@ impl Consumer {
         let mut classic = Classic::restore(&snapshot);
         self.erase(turn.group, turn.step);
         Record::Membership { group: turn.group, snapshot }.write(turn.step);
-        self.members.iter().for_each(|(id, member)| classic.offer(id, member.profile.protocols()));
+        self.members
+            .iter()
+            .for_each(|(id, member)| classic.remind(id, member.holding.epoch, member.profile.protocols()));
         classic.resume(turn.settings, Cause::ProtocolChanged, turn.step.now);
         classic
     }

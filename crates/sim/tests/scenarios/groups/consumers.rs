@@ -112,11 +112,14 @@ fn t6_a_partition_that_is_being_given_up_has_one_owner_through_failovers() {
         let template = Member::first(cluster).await;
         let (mut a, mut b) = (Consumer::new(&template, "a").await, Consumer::new(&template, "b").await);
         a.comes_to_own(2).await;
+        let both = a.owned.clone();
         b.beat().await.unwrap();
         a.comes_to_own(1).await;
-        let kept = a.owned.clone();
+        let kept = std::mem::replace(&mut a.owned, both);
 
         a.member.connect().await.cut_power();
+        a.member.connect().await;
+        a.beat().await.unwrap();
         b.member.connect().await;
         for _ in 0..10 {
             b.beat().await.unwrap();

@@ -156,3 +156,14 @@ fn an_empty_group_takes_either_protocol_and_keeps_its_offsets_and_history() {
     bench.fail_over();
     assert_eq!((bench.machine.describe(GROUP).unwrap().state, bench.offset(TOPIC)), (State::Stable, Some(7)));
 }
+
+#[test]
+fn a_guest_that_is_behind_at_a_downgrade_may_commit_until_the_next_generation() {
+    let (mut bench, old) = Bench::classic(Settings::default(), guest("", &[]), &assignment(&[0, 1, 2, 3]));
+    for beat in [joining("a"), joining("b"), idle("a", -1), idle("b", -1)] {
+        bench.told(beat);
+    }
+    assert_eq!((bench.heartbeat(&old, 1), bench.commit(who(&old), 1, 7)), (Err(RebalanceInProgress), Ok(())));
+    assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, 5);
+    assert_eq!(bench.commit(who(&old), 1, 8), Err(IllegalGeneration));
+}

@@ -195,7 +195,7 @@ fn members_that_are_silent_or_do_not_let_go_are_dropped_and_the_history_says_so(
     assert_eq!(bench.causes(), [(Cause::SessionExpired, Some("b".into())), (Cause::Joined, Some("c".into()))]);
     let last = bench.machine.rebalances(GROUP).unwrap().remove(1);
     let ending = Ending { took: Duration::from_secs(REBALANCE), kind: Kind::Consumer, generation: 6, members: 1 };
-    assert_eq!((last.ending, last.to_string()), (Some(ending), "member \"c\" joined, and 1 more changed".into()));
+    assert_eq!((last.ending, last.to_string()), (Some(ending), "member \"c\" joined, the first of 2 changes".into()));
 }
 
 #[test]
