@@ -78,6 +78,9 @@ impl Enclosing<'_> {
         member: (Identity<'_>, i32),
         commits: &[Commit<'_>],
     ) -> Result<(), ErrorCode> {
+        if group.is_empty() {
+            return Err(ErrorCode::InvalidGroupId);
+        }
         let connected_at = (cx.version < 5).then_some(cx.connected_at);
         let partition = cx.broker.groups.partition_of(group).await?;
         let pass = cx.broker.transactions.passes(self.id, self.from, &[&partition], cx.version >= 5).await.remove(0)?;
