@@ -103,6 +103,17 @@ pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
     format!("[{}]", Vec::from_iter(items.into_iter().map(|item| item.to_string())).join(" "))
 }
 
+/// Topics with their partitions, in order.
+pub fn partitions<'a>(topics: impl IntoIterator<Item = (impl AsRef<str>, &'a Vec<i32>)>) -> String {
+    let mut topics = Vec::from_iter(topics.into_iter().map(|(topic, indexes)| {
+        let mut indexes = indexes.clone();
+        indexes.sort();
+        format!("{}:{}", word(topic.as_ref()), Vec::from_iter(indexes.iter().map(i32::to_string)).join(","))
+    }));
+    topics.sort();
+    list(topics)
+}
+
 pub fn node_set(ids: impl IntoIterator<Item = BrokerId>) -> String {
     let mut ids = Vec::from_iter(ids.into_iter().map(|id| id.0));
     ids.sort();

@@ -8,8 +8,8 @@ use sortie_protocol::messages::list_partition_reassignments_request::ListPartiti
 use sortie_protocol::messages::*;
 
 use super::answer::{Answer, known, node_set, nullable, verdict, word};
-use super::call::Call;
-use super::session::Session;
+use super::call::{Call, text};
+use super::session::{KeyType, Session};
 use super::topics::TIMEOUT_MS;
 
 /// Each request that a node serves, and its versions.
@@ -19,11 +19,41 @@ pub fn served(response: &ApiVersionsResponse) -> impl Iterator<Item = (String, S
     })
 }
 
-/// `REQUEST`, for those to show.
+/// `REQUEST` or `FEATURE`, for those to show.
 pub async fn api_versions(session: &mut Session, call: &Call, out: &mut Answer) -> Result<(), Error> {
-    let response = session.send(call, &ApiVersionsRequest::default()).await?;
-    for (name, versions) in served(&response).filter(|(name, _)| call.names().any(|wanted| wanted == name)) {
+    let mut request = ApiVersionsRequest::default();
+    if call.version::<ApiVersionsRequest>() >= 3 {
+        request = request.with_client_software_name(text("sortie")).with_client_software_version(text("1"));
+    }
+    let response = session.send(call, &request).await?;
+    let is_wanted = |name: &str| call.names().any(|wanted| wanted == name);
+    for (name, versions) in served(&response).filter(|(name, _)| is_wanted(name)) {
         out.say(format!("{name} {versions}"));
+    }
+    for it in response.supported_features.iter().filter(|it| is_wanted(&it.name)) {
+        out.say(format!("{} supported={}-{}", it.name.as_str(), it.min_version, it.max_version));
+    }
+    for it in response.finalized_features.iter().filter(|it| is_wanted(&it.name)) {
+        let (name, epoch) = (it.name.as_str(), known(response.finalized_features_epoch));
+        out.say(format!("{name} finalized={}-{} epoch={epoch}", it.min_version_level, it.max_version_level));
+    }
+    Ok(())
+}
+
+/// `KEY`, of `--type`: 0 is a group and 1 a transactional id.
+pub async fn find_coordinator(session: &mut Session, call: &Call, out: &mut Answer) -> Result<(), Error> {
+    let key_type = call.flag("type").unwrap_or(0);
+    let usual = session.coordinator_of(if key_type == 1 { KeyType::Transaction } else { KeyType::Group }).await;
+    let (request, mut keys) = (FindCoordinatorRequest::default().with_key_type(key_type), call.names().map(text));
+    let mut show = |key: &str, code, node: BrokerId| {
+        out.say(format!("{}: {} usual-node={}", word(key), verdict(code), node.0 == usual));
+    };
+    if call.version::<FindCoordinatorRequest>() < 4 {
+        let it = session.send(call, &request.with_key(keys.next().unwrap())).await?;
+        show(&call.items[0][0], it.error_code, it.node_id);
+    } else {
+        let found = session.send(call, &request.with_coordinator_keys(keys.collect())).await?.coordinators;
+        found.iter().for_each(|it| show(&it.key, it.error_code, it.node_id));
     }
     Ok(())
 }

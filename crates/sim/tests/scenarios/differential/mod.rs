@@ -8,12 +8,17 @@ mod answer;
 mod call;
 mod cluster;
 mod configs;
+mod consumers;
 mod groups;
+mod members;
+mod offsets;
 mod page;
 mod records;
 mod script;
 mod session;
 mod topics;
+mod transactions;
+mod writers;
 
 use std::{env, io};
 
@@ -23,8 +28,12 @@ use self::script::{Kind, Script};
 use self::session::{Action, Session};
 use crate::harness::{Cluster, Setup, run};
 
-/// What both clusters are started with. With one partition of offsets, one node coordinates every group.
-const SETTINGS: [(&str, &str); 2] = [("offsets.topic.num.partitions", "1"), ("group.initial.rebalance.delay.ms", "0")];
+/// What both clusters are started with. One node coordinates every group, and one every transaction.
+const SETTINGS: [(&str, &str); 3] = [
+    ("offsets.topic.num.partitions", "1"),
+    ("transaction.state.log.num.partitions", "1"),
+    ("group.initial.rebalance.delay.ms", "0"),
+];
 
 #[test]
 fn sortie_answers_as_kafka_did() {

@@ -1,10 +1,9 @@
 //! Requests that write, read, find and delete records.
 
-use std::collections::BTreeMap;
 use std::ops::ControlFlow;
 
 use sortie_client::Error;
-use sortie_protocol::batch::{self, Builder, Codec};
+use sortie_protocol::batch::{self, Builder, Codec, Marker};
 use sortie_protocol::messages::delete_records_request::{DeleteRecordsPartition, DeleteRecordsTopic};
 use sortie_protocol::messages::describe_producers_request::TopicRequest;
 use sortie_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
@@ -13,71 +12,61 @@ use sortie_protocol::messages::produce_request::{PartitionProduceData, TopicProd
 use sortie_protocol::messages::*;
 use sortie_protocol::{ErrorCode, ProducerEpoch, Timestamp};
 
-use super::answer::{Answer, list, nullable, verdict, word};
+use super::answer::{Answer, known, list, nullable, verdict, word};
 use super::call::{Call, number, pairs, text_or_null};
 use super::session::{Session, patiently, require};
 use super::topics::TIMEOUT_MS;
+use super::transactions::identity;
 use crate::harness::topic_name;
 
-/// How long before the session the time `T` is. Anything later is the broker's own time.
-const HEAD_START_MS: i64 = 60_000;
-
-/// What stands in for the times and producer ids of one run.
-pub struct Writers {
-    /// Calls give times as milliseconds from `T`.
-    origin: i64,
-    ids: BTreeMap<String, i64>,
-}
-
-impl Writers {
-    pub fn new(now_ms: i64) -> Self {
-        Self { origin: now_ms - HEAD_START_MS, ids: BTreeMap::new() }
-    }
-
-    fn show_time(&self, time: i64) -> String {
-        match time - self.origin {
-            _ if time < 0 => time.to_string(),
-            since if since < HEAD_START_MS / 2 => format!("T{since:+}"),
-            _ => "now".into(),
-        }
-    }
-}
-
 async fn producer_id(session: &mut Session, name: String) -> sortie_protocol::ProducerId {
-    if !session.writers.ids.contains_key(&name) {
+    if !session.writers.knows(&name) {
         let issue = async || {
             let request = InitProducerIdRequest::default().with_transactional_id(None);
             let response = session.connect(1).await?.call(&request).await?;
-            Error::check(response.error_code, None).map(|()| response.producer_id.0)
+            Error::check(response.error_code, None).map(|()| response.producer_id)
         };
         let id = patiently(issue).await;
-        session.writers.ids.insert(name.clone(), id);
+        session.writers.adopt(name.clone(), id, 0);
     }
-    sortie_protocol::ProducerId(session.writers.ids[&name])
+    sortie_protocol::ProducerId(session.writers.producer(&name).0)
 }
 
-/// `TOPIC KEY=VALUE...`: one batch to partition 0, whose records are a millisecond apart from `--at` on.
+/// `TOPIC KEY=VALUE...`: one batch to partition 0, whose records are a millisecond apart from `--at` on. It is
+/// idempotent with `--producer`, and transactional with `--as`, where `--sequence` is the next one unless given.
 pub async fn produce(session: &mut Session, call: &Call, out: &mut Answer) -> Result<(), Error> {
     let codec = Codec::ALL.into_iter().find(|codec| Some(codec.to_string()) == call.flag("codec"));
     let mut batch = Builder::new(codec.unwrap_or(Codec::None));
-    if let Some(name) = call.flag("producer") {
+    let (name, first_time) = (&call.items[0][0], session.writers.origin + call.flag("at").unwrap_or(0));
+    let mut request = ProduceRequest::default().with_acks(call.flag("acks").unwrap_or(-1)).with_timeout_ms(TIMEOUT_MS);
+    if call.has("as") {
+        let me = identity(session, call);
+        let next = session.writers.sequences.get(&(me.producer.0, me.epoch, name.clone()));
+        let first_sequence = call.flag("sequence").or(next.copied()).unwrap_or(0);
+        let (id, epoch) = (sortie_protocol::ProducerId(me.producer.0), ProducerEpoch(me.epoch));
+        batch = batch.transactional(batch::Producer { id, epoch, first_sequence });
+        request.transactional_id = text_or_null(&me.id).map(TransactionalId);
+    } else if let Some(name) = call.flag("producer") {
         let (epoch, first_sequence) =
             (ProducerEpoch(call.flag("epoch").unwrap_or(0)), call.flag("sequence").unwrap_or(0));
         batch = batch.producer(batch::Producer { id: producer_id(session, name).await, epoch, first_sequence });
     }
-    let (name, first_time) = (&call.items[0][0], session.writers.origin + call.flag("at").unwrap_or(0));
     for (time, (key, value)) in (first_time..).zip(pairs(&call.items[0][1..])) {
         let [key, value] = [key, value].map(text_or_null);
         batch.push(Timestamp(time), key.as_deref().map(str::as_bytes), value.as_deref().map(str::as_bytes), &[]);
     }
+    let batch = batch.finish();
     let topic = TopicProduceData::default()
         .with_name(topic_name(name))
         .with_topic_id(session.ids.find(name))
-        .with_partition_data(vec![PartitionProduceData::default().with_records(Some(batch.finish().bytes))]);
-    let request = ProduceRequest::default().with_acks(call.flag("acks").unwrap_or(-1)).with_timeout_ms(TIMEOUT_MS);
+        .with_partition_data(vec![PartitionProduceData::default().with_records(Some(batch.bytes))]);
     let response = session.send_to(session.leader(call).await?, call, &request.with_topic_data(vec![topic])).await?;
     let it = &response.responses[0].partition_responses[0];
     if it.error_code == 0 {
+        if let Some((from, next)) = batch.header.producer.zip(batch.header.next_sequence()) {
+            let known = session.writers.sequences.entry((from.id.0, from.epoch.0, name.clone())).or_default();
+            *known = next.max(*known);
+        }
         let time = session.writers.show_time(it.log_append_time_ms);
         out.say(format!("ok offset={} start={} append-time={time}", it.base_offset, it.log_start_offset));
     } else {
@@ -86,32 +75,51 @@ pub async fn produce(session: &mut Session, call: &Call, out: &mut Answer) -> Re
     Ok(())
 }
 
-/// `TOPIC OFFSET`, of partition 0.
+/// `TOPIC OFFSET`, of partition 0. `--committed` reads only what is stable, and `--bytes` is the most to read.
 pub async fn fetch(session: &mut Session, call: &Call, out: &mut Answer) -> Result<(), Error> {
     let (name, offset) = (&call.items[0][0], number(&call.items[0][1]));
-    let partition = FetchPartition::default().with_fetch_offset(offset).with_partition_max_bytes(1 << 20);
+    let most = call.flag("bytes").unwrap_or(1 << 20);
+    let partition = FetchPartition::default().with_fetch_offset(offset).with_partition_max_bytes(most);
     let topic = FetchTopic::default().with_topic(topic_name(name)).with_topic_id(session.ids.find(name));
-    let request = FetchRequest::default().with_topics(vec![topic.with_partitions(vec![partition])]);
+    let request = FetchRequest::default()
+        .with_isolation_level(call.has("committed").into())
+        .with_topics(vec![topic.with_partitions(vec![partition])]);
     let response = session.send_to(session.leader(call).await?, call, &request).await?;
     let it = &response.responses[0].partitions[0];
     match it.error_code {
         0 => out.say(format!("ok start={} end={}", it.log_start_offset, it.high_watermark)),
         code => out.say(verdict(code)),
     }
+    if it.error_code == 0 && (call.has("committed") || it.last_stable_offset != it.high_watermark) {
+        // Kafka may list more than the batches need, so the cases keep to ranges where that makes no difference.
+        let aborted = it.aborted_transactions.iter().flatten();
+        let mut aborted =
+            Vec::from_iter(aborted.map(|it| (it.first_offset, session.writers.name_of(it.producer_id.0))));
+        aborted.sort();
+        let aborted = list(aborted.iter().map(|(offset, name)| format!("{name}@{offset}")));
+        out.say(format!("stable={} aborted={aborted}", it.last_stable_offset));
+    }
     for batch in batch::split(it.records.as_deref().unwrap_or_default()) {
         let ((header, bytes), mut records) = (batch?, Vec::new());
+        let from = header.producer.filter(|_| header.is_transactional());
+        let from =
+            from.map(|it| format!("{} epoch={}", session.writers.name_of(it.id.0), it.epoch.0)).unwrap_or_default();
+        if let Some(marker) = Marker::parse(&header, bytes) {
+            out.say(format!("batch {} {:?} {from}", header.base_offset, marker.outcome));
+            continue;
+        }
         batch::for_each_record(bytes, |record| {
             let [key, value] = [record.key, record.value].map(|it| nullable(it.map(|it| str::from_utf8(it).unwrap())));
             records.push(format!("{key}={value}"));
             ControlFlow::Continue(())
         })?;
         let (offset, time) = (header.base_offset, session.writers.show_time(header.max_timestamp.0));
-        out.say(format!("batch {offset} {} time={time} {}", header.codec(), list(records)));
+        out.say(format!("batch {offset} {} time={time} {} {from}", header.codec(), list(records)));
     }
     Ok(())
 }
 
-/// `TOPIC PARTITION=TIME...`. A negative time is one of the protocol's special ones.
+/// `TOPIC PARTITION=TIME...`. A negative time is one of the protocol's special ones. `--committed` as above.
 pub async fn list_offsets(session: &mut Session, call: &Call, out: &mut Answer) -> Result<(), Error> {
     let partition = |(index, time): (i32, i64)| {
         let time = if time < 0 { time } else { session.writers.origin + time };
@@ -121,6 +129,7 @@ pub async fn list_offsets(session: &mut Session, call: &Call, out: &mut Answer) 
         ListOffsetsTopic::default().with_name(name).with_partitions(times.into_iter().map(partition).collect())
     });
     let request = ListOffsetsRequest::default().with_replica_id(BrokerId(-1)).with_topics(topics.collect());
+    let request = request.with_isolation_level(call.has("committed").into());
     let ask = async || {
         let topics = session.send_to(session.leader(call).await?, call, &request).await?.topics;
         let mut partitions = topics.iter().flat_map(|topic| &topic.partitions);
@@ -166,10 +175,10 @@ pub async fn describe_producers(session: &mut Session, call: &Call, out: &mut An
             let item = format!("{}:{}", word(&topic.name), partition.partition_index);
             out.outcome(&item, partition.error_code, &partition.error_message);
             for it in &partition.active_producers {
-                let name = session.writers.ids.iter().find(|(_, id)| **id == it.producer_id.0).map_or("?", |it| it.0);
+                let name = session.writers.name_of(it.producer_id.0);
                 let (epoch, time) = (it.producer_epoch, session.writers.show_time(it.last_timestamp));
-                let transaction =
-                    format!("coordinator={} open-since={}", it.coordinator_epoch, it.current_txn_start_offset);
+                let coordinator = if it.coordinator_epoch == -1 { "-1" } else { known(it.coordinator_epoch.into()) };
+                let transaction = format!("coordinator={coordinator} open-since={}", it.current_txn_start_offset);
                 out.say(format!("{item} {name} epoch={epoch} sequence={} time={time} {transaction}", it.last_sequence));
             }
         }

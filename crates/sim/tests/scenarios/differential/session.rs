@@ -10,7 +10,7 @@ use sortie_protocol::wire::Request;
 
 use super::answer::Answer;
 use super::call::{Call, number, text};
-use super::{cluster, configs, groups, records, topics};
+use super::{cluster, configs, consumers, groups, members, offsets, records, topics, transactions, writers};
 use crate::harness::{eventually, seconds};
 
 /// A topic whose only use is to be altered, so that one can see how far each node's metadata has come.
@@ -24,8 +24,15 @@ pub struct Session {
     turn: usize,
     barriers: u64,
     pub ids: topics::Ids,
-    pub writers: records::Writers,
-    pub members: groups::Members,
+    pub writers: writers::Writers,
+    pub members: members::Members,
+}
+
+/// What a coordinator is for, as FindCoordinator numbers it.
+#[derive(Clone, Copy)]
+pub enum KeyType {
+    Group = 0,
+    Transaction = 1,
 }
 
 /// What only the cluster's operator can do.
@@ -48,7 +55,7 @@ impl fmt::Display for Action {
 
 impl Session {
     pub async fn open(host: Host, bootstrap: Vec<String>) -> Self {
-        let writers = records::Writers::new(host.wall_ms());
+        let writers = writers::Writers::new(host.wall_ms());
         let client = Client::new(host, bootstrap, seconds(40));
         let metadata = client.call(&MetadataRequest::default().with_topics(None)).await.unwrap();
         let running = metadata.brokers.iter().map(|it| (it.node_id.0, format!("{}:{}", it.host.as_str(), it.port)));
@@ -59,6 +66,7 @@ impl Session {
         let mut session = Self { client, running, stopped, turn: 0, barriers: 0, ids, writers, members };
         session.answer(&Call::parse(&format!("CreateTopics {BARRIER}"))).await.unwrap();
         session.coordinator().await;
+        session.coordinator_of(KeyType::Transaction).await;
         session.until_steady().await;
         session
     }
@@ -103,6 +111,7 @@ impl Session {
         let out = &mut answer;
         match call.request.as_str() {
             "ApiVersions" => cluster::api_versions(self, call, out).await,
+            "FindCoordinator" => cluster::find_coordinator(self, call, out).await,
             "DescribeCluster" => cluster::describe_cluster(self, call, out).await,
             "DescribeQuorum" => cluster::describe_quorum(self, call, out).await,
             "DescribeLogDirs" => cluster::describe_log_dirs(self, call, out).await,
@@ -126,12 +135,23 @@ impl Session {
             "ListGroups" => groups::list_all(self, call, out).await,
             "DescribeGroups" => groups::describe(self, call, out).await,
             "DeleteGroups" => groups::delete(self, call, out).await,
-            "OffsetDelete" => groups::delete_offsets(self, call, out).await,
-            "OffsetCommit" => groups::commit(self, call, out).await,
-            "OffsetFetch" => groups::fetch_offsets(self, call, out).await,
-            "JoinGroup" => groups::join(self, call, out).await,
-            "SyncGroup" => groups::sync(self, call, out).await,
-            "LeaveGroup" => groups::leave(self, call, out).await,
+            "OffsetDelete" => offsets::delete(self, call, out).await,
+            "OffsetCommit" => offsets::commit(self, call, out).await,
+            "TxnOffsetCommit" => offsets::commit_in_transaction(self, call, out).await,
+            "OffsetFetch" => offsets::fetch(self, call, out).await,
+            "JoinGroup" => members::join(self, call, out).await,
+            "SyncGroup" => members::sync(self, call, out).await,
+            "Heartbeat" => members::heartbeat(self, call, out).await,
+            "LeaveGroup" => members::leave(self, call, out).await,
+            "ConsumerGroupHeartbeat" => consumers::heartbeat(self, call, out).await,
+            "ConsumerGroupDescribe" => consumers::describe(self, call, out).await,
+            "InitProducerId" => transactions::init(self, call, out).await,
+            "AddPartitionsToTxn" => transactions::add_partitions(self, call, out).await,
+            "AddOffsetsToTxn" => transactions::add_offsets(self, call, out).await,
+            "EndTxn" => transactions::end(self, call, out).await,
+            "WriteTxnMarkers" => transactions::write_markers(self, call, out).await,
+            "DescribeTransactions" => transactions::describe(self, call, out).await,
+            "ListTransactions" => transactions::list_all(self, call, out).await,
             other => panic!("{other} is not a call"),
         }?;
         Ok(answer)
@@ -168,7 +188,12 @@ impl Session {
     }
 
     pub async fn coordinator(&self) -> i32 {
-        let request = FindCoordinatorRequest::default().with_coordinator_keys(vec![text("any")]);
+        self.coordinator_of(KeyType::Group).await
+    }
+
+    pub async fn coordinator_of(&self, kind: KeyType) -> i32 {
+        let request = FindCoordinatorRequest::default().with_key_type(kind as i8);
+        let request = request.with_coordinator_keys(vec![text("any")]);
         patiently(async || {
             let found = self.client.call(&request).await?.coordinators.remove(0);
             Error::check(found.error_code, None).map(|()| found.node_id.0)
@@ -191,7 +216,7 @@ impl Session {
         }
     }
 
-    /// Returns once all replicas that are up are in sync, the first of them leads, and the groups are loaded.
+    /// Returns once all replicas that are up are in sync, the first of them leads, and the coordinators have loaded.
     async fn until_steady(&mut self) {
         let is_up = |id: &&BrokerId| self.running.contains_key(&id.0);
         let elect = ElectLeadersRequest::default().with_topic_partitions(None);
@@ -217,6 +242,7 @@ impl Session {
             let list = ListGroupsRequest::default();
             patiently(async || Error::check(self.connect(node).await?.call(&list).await?.error_code, None)).await;
         }
+        transactions::until_marked(self).await;
     }
 }
 

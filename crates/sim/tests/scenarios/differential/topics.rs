@@ -47,6 +47,12 @@ impl Ids {
         id.copied().unwrap_or(UNKNOWN_ID)
     }
 
+    /// The topic of an answer that has either its name or its id.
+    pub fn name<'a>(&'a self, name: &'a str, id: Uuid) -> &'a str {
+        let by_id = || self.0.iter().find(|(_, ids)| ids.contains(&id)).map_or("?", |it| it.0);
+        if id.is_nil() { name } else { by_id() }
+    }
+
     /// An item of the form `NAME [id=ID]`.
     fn name_and_id(&self, item: &[String]) -> (Option<TopicName>, Uuid) {
         (text_or_null(&item[0]).map(TopicName), pairs(&item[1..]).next().map_or(Uuid::nil(), |(_, id)| self.find(id)))
