@@ -174,6 +174,25 @@ fn a_held_link_delays_bytes_and_a_cut_one_loses_them() {
 }
 
 #[test]
+fn bytes_held_on_one_diallers_connections_are_overtaken_on_others() {
+    run(0, async |world| {
+        let Pair { a, b, mut at_a, mut at_b } = pair(&world).await;
+        let mut listener = a.host().listen("0.0.0.0:1").await.unwrap();
+        let (mut from_b, mut from_b_at_a) = (b.host().connect("a:1").await.unwrap(), listener.accept().await.unwrap());
+        world.hold_dialled(&a, &b, &a, Traffic::All);
+        let mut listener = b.host().listen("0.0.0.0:2").await.unwrap();
+        let (mut new, mut new_at_b) = (a.host().connect("b:2").await.unwrap(), listener.accept().await.unwrap());
+        for stream in [&mut at_a, &mut from_b_at_a, &mut new] {
+            send(stream, &[1]).await;
+        }
+        assert_eq!((receive(&mut from_b.reader).await, receive(&mut new_at_b.reader).await), (Ok(1), Ok(1)));
+        assert_eq!(receive(&mut at_b.reader).await, Err(ErrorKind::TimedOut));
+        world.heal(&a, &b);
+        assert_eq!(receive(&mut at_b.reader).await, Ok(1));
+    });
+}
+
+#[test]
 fn a_killed_process_hangs_up_and_refuses() {
     run(0, async |world| {
         let Pair { a, b, mut at_a, at_b: _open } = pair(&world).await;

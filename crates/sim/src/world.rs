@@ -94,6 +94,12 @@ impl World {
         self.network().lock().block(from.index(), to.index(), traffic, Block::Hold);
     }
 
+    /// The same, but only on the connections that `dialler` has open now. What is sent on others overtakes it.
+    pub fn hold_dialled(&self, from: &Machine, to: &Machine, dialler: &Machine, traffic: Traffic) {
+        tracing::info!("holding {from} -> {to} on the connections of {dialler}");
+        self.network().lock().hold_dialled((from.index(), to.index()), dialler.index(), traffic);
+    }
+
     /// Adds up to `most` to the latency of each packet from `from` to `to`, until the link heals.
     pub fn slow_down(&self, from: &Machine, to: &Machine, most: Duration) {
         tracing::info!("slowing {from} -> {to} by up to {most:?}");

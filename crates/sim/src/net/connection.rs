@@ -9,7 +9,7 @@ use bytes::{Buf, Bytes};
 use tokio::io::ReadBuf;
 use tokio::time::Instant;
 
-use super::{Link, Wires};
+use super::{Link, Traits, Wires};
 
 pub(super) const DIALLER: usize = 0;
 pub(super) const ACCEPTOR: usize = 1;
@@ -90,7 +90,7 @@ impl Connection {
     }
 
     pub(super) fn read(&mut self, side: usize, out: &mut ReadBuf<'_>, waker: &Waker, wires: &Wires) -> Read {
-        let blockage = wires.blockage(self.link_to(side), &self.opening);
+        let blockage = wires.blockage(self.link_to(side), self.traits());
         let horizon = blockage.map_or_else(Instant::now, |blockage| blockage.since);
         let (end, before) = (&mut self.ends[side], out.filled().len());
         while let Some((_, Packet::Data(bytes))) = end.incoming.front_mut().filter(|(arrival, _)| *arrival <= horizon)
@@ -199,7 +199,7 @@ impl Connection {
     pub(super) fn bounce(&mut self, wires: &mut Wires) {
         for side in [DIALLER, ACCEPTOR] {
             let end = &self.ends[side];
-            if end.closed && end.unread > 0 && wires.round_trip(self.link_to(side), &self.opening) {
+            if end.closed && end.unread > 0 && wires.round_trip(self.link_to(side), self.traits()) {
                 self.ends[side].incoming.clear();
                 self.ends[side].unread = 0;
                 self.reset(1 - side, wires);
@@ -225,6 +225,10 @@ impl Connection {
         if to.incoming.len() == 1 {
             to.reader.take().into_iter().for_each(Waker::wake);
         }
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        Traits { id: self.id, dialler: self.ends[DIALLER].machine, opening: &self.opening }
     }
 
     fn link_to(&self, side: usize) -> Link {

@@ -55,7 +55,17 @@ struct Wires {
 struct Blockage {
     block: Block,
     traffic: Traffic,
+    /// If it spares some of that traffic: the machine that dialled the rest, and the newest id that they can have.
+    only: Option<(usize, u64)>,
     since: Instant,
+}
+
+/// What a fault can tell of a connection.
+#[derive(Clone, Copy)]
+struct Traits<'a> {
+    id: u64,
+    dialler: usize,
+    opening: &'a [u8],
 }
 
 struct Port {
@@ -75,16 +85,19 @@ impl Wires {
         self.latency() + self.slow.get(&link).map_or(Duration::ZERO, |most| most.mul_f32(self.rng.f32()))
     }
 
-    fn blockage(&self, link: Link, opening: &[u8]) -> Option<&Blockage> {
-        self.blocked.get(&link).filter(|blockage| match blockage.traffic {
+    fn blockage(&self, link: Link, it: Traits<'_>) -> Option<&Blockage> {
+        let blockage = self.blocked.get(&link)?;
+        let is_of_kind = match blockage.traffic {
             Traffic::All => true,
-            Traffic::Opening(matches) => matches(opening),
-        })
+            Traffic::Opening(matches) => matches(it.opening),
+        };
+        let is_chosen = blockage.only.is_none_or(|(dialler, newest)| it.dialler == dialler && it.id <= newest);
+        (is_of_kind && is_chosen).then_some(blockage)
     }
 
     /// Whether `to` gets what `from` sends now, and can answer.
-    fn round_trip(&self, (from, to): Link, opening: &[u8]) -> bool {
-        self.powered[to] && [(from, to), (to, from)].iter().all(|&link| self.blockage(link, opening).is_none())
+    fn round_trip(&self, (from, to): Link, it: Traits<'_>) -> bool {
+        self.powered[to] && [(from, to), (to, from)].iter().all(|&link| self.blockage(link, it).is_none())
     }
 }
 
@@ -115,7 +128,12 @@ impl Network {
 
     pub(crate) fn block(&mut self, from: usize, to: usize, traffic: Traffic, block: Block) {
         let since = self.wires.blocked.get(&(from, to)).map_or_else(Instant::now, |earlier| earlier.since);
-        self.wires.blocked.insert((from, to), Blockage { block, traffic, since });
+        self.wires.blocked.insert((from, to), Blockage { block, traffic, only: None, since });
+    }
+
+    pub(crate) fn hold_dialled(&mut self, link: Link, dialler: usize, traffic: Traffic) {
+        let only = Some((dialler, self.last_id));
+        self.wires.blocked.insert(link, Blockage { block: Block::Hold, traffic, only, since: Instant::now() });
     }
 
     pub(crate) fn slow_down(&mut self, link: Link, most: Duration) {
@@ -177,7 +195,8 @@ impl Network {
 
     /// `None` if there is no answer.
     fn dial(&mut self, from: usize, mut target: SocketAddr) -> Option<io::Result<u64>> {
-        let to = self.machine_at(target.ip(), from).filter(|&to| self.wires.round_trip((from, to), &[]))?;
+        let new = Traits { id: self.last_id + 1, dialler: from, opening: &[] };
+        let to = self.machine_at(target.ip(), from).filter(|&to| self.wires.round_trip((from, to), new))?;
         if target.ip().is_unspecified() {
             target.set_ip(Ipv4Addr::LOCALHOST.into());
         }

@@ -25,3 +25,4 @@ mod salvage;
 mod segment_repair;
 mod storage;
 mod stored_transactions;
+mod transactions;

@@ -33,6 +33,8 @@ const SERVICE_AT: usize = 30;
 pub const CONTROL: Traffic = Traffic::Opening(|bytes| is_peer(bytes, 1));
 /// Records, and followers' reports.
 pub const REPLICATION: Traffic = Traffic::Opening(|bytes| is_peer(bytes, 2));
+/// Markers, and leaders' questions to transaction coordinators.
+pub const TRANSACTIONS: Traffic = Traffic::Opening(|bytes| is_peer(bytes, 3));
 /// The topic setting with which an acknowledgement does not wait for a sync.
 pub const UNSYNCED: (&str, &str) = ("flush.messages", "9223372036854775807");
 /// How long anything may take once it is possible.
