@@ -1,16 +1,14 @@
 //! A reader's group, which commits offsets without having members.
 
-use sortie_client::{Connection, Error, address};
+use sortie_client::{Connection, Error, Role};
 use sortie_protocol::Offset;
 use sortie_protocol::messages::offset_commit_request::{OffsetCommitRequestPartition, OffsetCommitRequestTopic};
-use sortie_protocol::messages::{FindCoordinatorRequest, GroupId, OffsetCommitRequest};
+use sortie_protocol::messages::{GroupId, OffsetCommitRequest};
 
 use crate::shared::Shared;
 
 /// The last that names a topic, and the newest that clients in use send.
 const COMMIT_VERSION: i16 = 9;
-/// The last that asks about a single group.
-const FIND_VERSION: i16 = 3;
 
 pub struct Group {
     id: GroupId,
@@ -26,7 +24,7 @@ impl Group {
     pub async fn commit(&mut self, shared: &Shared, offsets: &[(i32, Offset)]) -> Result<(), Error> {
         let mut coordinator = match self.coordinator.take() {
             Some(coordinator) => coordinator,
-            None => self.connect(shared).await?,
+            None => shared.client.connect_to_coordinator(Role::Group, &self.id).await?,
         };
         let entry = |&(index, offset): &(i32, Offset)| {
             OffsetCommitRequestPartition::default().with_partition_index(index).with_committed_offset(offset.0)
@@ -41,14 +39,5 @@ impl Group {
         answers.try_for_each(|answer| Error::check(answer.error_code, None))?;
         self.coordinator = Some(coordinator);
         Ok(())
-    }
-
-    async fn connect(&self, shared: &Shared) -> Result<Connection, Error> {
-        let mut any = shared.client.connect_to_any().await?;
-        let version = any.version::<FindCoordinatorRequest>()?.min(FIND_VERSION);
-        let found = any.call_at(version, &FindCoordinatorRequest::default().with_key(self.id.0.clone())).await?;
-        drop(any);
-        Error::check(found.error_code, None)?;
-        shared.client.connect(&address(&found.host, found.port)).await
     }
 }
