@@ -103,7 +103,7 @@ impl Log {
         history
     }
 
-    pub(super) fn forgo_history(&self) {
+    pub fn forgo_history(&self) {
         self.forgoes_history.store(true, Relaxed);
     }
 
