@@ -27,6 +27,12 @@ KAFKA_SETTINGS = {
     "log.segment.delete.delay.ms": 100,
     "log.initial.task.delay.ms": 1000,
 }
+# A write that meets the last transaction's markers is tried again this often, and for this long. After Kafka's default
+# of 100 ms it goes back to the client, which then waits far longer.
+KAFKA_TRANSACTION_SETTINGS = {
+    "add.partitions.to.txn.retry.backoff.ms": 20,
+    "add.partitions.to.txn.retry.backoff.max.ms": 5000,
+}
 KAFKA_THREADS = {"num.io.threads": 2, "num.replica.fetchers": 1}
 KAFKA_SYNCED_THREADS = {"num.io.threads": 16, "num.replica.fetchers": 4}
 # The heap and the collector that Kafka's start script chooses.
@@ -204,6 +210,7 @@ class Kafka(Cluster):
             "transaction.state.log.min.isr": self.replicas // 2 + 1,
             **SETTINGS_OF_BOTH,
             **KAFKA_SETTINGS,
+            **KAFKA_TRANSACTION_SETTINGS,
             **KAFKA_THREADS,
         }
         file = node.data.with_suffix(".properties")
