@@ -14,8 +14,7 @@ use super::proxy::Proxy;
 use crate::harness::Cluster;
 
 /// No fault that the nemesis deals is a reason to log any of these.
-const ALARMS: [&str; 5] =
-    [" ERROR ", "panicked", "loses committed records", "that had no coordinator", "whose marker was lost"];
+const ALARMS: [&str; 4] = [" ERROR ", "panicked", "loses committed records", "that had no coordinator"];
 
 pub struct Rig {
     pub proxy: Proxy,

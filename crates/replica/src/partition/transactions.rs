@@ -157,7 +157,11 @@ impl Leading {
         }
         self.positions.insert(producer.id, stamp.position);
         Ok(has_open.then(|| {
-            tracing::warn!("aborting a transaction of producer {} whose marker was lost", producer.id);
+            // A deposed leader gets here too, but nothing that it appends can commit.
+            tracing::warn!(
+                "aborting a transaction of producer {} whose marker was lost, or went to a newer leader",
+                producer.id
+            );
             let (coordinator_epoch, outcome) = (stamp.coordinator_epoch, Outcome::Abort);
             let abort = Marker { producer: producer.id, epoch: producer.epoch, coordinator_epoch, outcome };
             let batch = abort.batch(now);

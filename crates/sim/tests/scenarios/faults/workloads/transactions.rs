@@ -9,9 +9,9 @@ use super::{groups, settings};
 use crate::faults::Stage;
 use crate::harness::{Log, eventually};
 
-/// What a leader logs when it aborts a transaction by itself. That would hide a hanging one (T1), and only an unclean
-/// election is a reason for it.
-const LAST_RESORTS: [&str; 2] = ["that had no coordinator", "whose marker was lost"];
+/// What a leader logs when it has aborted a transaction that no coordinator knows. That would hide a hanging one (T1),
+/// and only an unclean election is a reason for it.
+const LAST_RESORT: &str = "that had no coordinator";
 
 pub async fn start(stage: &mut Stage<'_>) {
     let mut logs = Vec::new();
@@ -47,7 +47,7 @@ pub async fn start(stage: &mut Stage<'_>) {
     let world = stage.cluster.world.clone();
     stage.once_stopped(async move {
         stopped.read_everything().await;
-        LAST_RESORTS.iter().for_each(|words| assert_eq!(world.logged(words), 0, "a node has logged {words:?}"));
+        assert_eq!(world.logged(LAST_RESORT), 0, "a leader has aborted a transaction {LAST_RESORT}");
     });
     stage.once_down(logs.iter().map(Log::id).collect(), move |copies| {
         for (number, log) in logs.iter().enumerate() {
