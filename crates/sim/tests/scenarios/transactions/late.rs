@@ -6,11 +6,9 @@ use sortie_client::Protocol;
 use sortie_protocol::ErrorCode::*;
 use sortie_protocol::Offset;
 use sortie_protocol::batch::Outcome::{Abort, Commit};
-use sortie_protocol::messages::FetchRequest;
-use sortie_protocol::messages::fetch_request::{FetchPartition, FetchTopic};
 
-use super::{NOTHING, coded, is_held_up, opposite, produce, setup, staged, whole, written};
-use crate::harness::{TRANSACTIONS, seconds};
+use super::{NOTHING, coded, group_at, is_held_up, join_request, opposite, produce, setup, staged, whole, written};
+use crate::harness::{TRANSACTIONS, millis, seconds};
 
 #[test]
 fn t1_a_write_that_arrives_after_the_abort_is_refused() {
@@ -121,15 +119,15 @@ fn t2_a_late_end_does_not_end_the_next_transaction_at_a_new_coordinator() {
 fn t2_an_end_that_is_queued_on_a_closed_connection_is_dropped() {
     staged(setup(), &[], async |it| {
         it.write_all(1).await;
-        let partition = FetchPartition::default().with_partition_max_bytes(1 << 20);
-        let topic = FetchTopic::default().with_topic_id(it.near.partition.topic_id.0).with_partitions(vec![partition]);
-        let slow = FetchRequest::default().with_min_bytes(1 << 20).with_max_wait_ms(3000).with_topics(vec![topic]);
+        // A group's first member waits three seconds for others, and so does whatever is behind it on its connection.
+        let slow = join_request(&group_at(it.cluster, |node| node.id() == it.coordinator.id()).await.0);
         // This one is newer than the producer's own, so its age does not give it away.
         let (mut late, mut closed) = (it.copy(), it.coordinator.connect().await);
-        closed.send(&slow).await.unwrap();
+        closed.send_at(3, &slow).await.unwrap();
         is_held_up(pin!(late.end(&mut closed, Commit))).await;
-        assert_eq!(it.state().await, "Ongoing");
         drop(closed);
+        it.cluster.sleep(millis(300)).await;
+        assert_eq!(it.state().await, "Ongoing");
         it.end(Commit).await;
 
         it.write_all(2).await;

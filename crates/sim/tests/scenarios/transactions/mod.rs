@@ -14,13 +14,16 @@ use std::pin::Pin;
 use sortie_client::{Connection, Error, Fetched, Membership, Protocol, Role, TransactionalProducer, Transactor};
 use sortie_protocol::batch::Outcome;
 use sortie_protocol::messages::describe_transactions_response::TransactionState;
-use sortie_protocol::messages::{DescribeTransactionsRequest, TransactionalId};
+use sortie_protocol::messages::join_group_request::JoinGroupRequestProtocol;
+use sortie_protocol::messages::{DescribeTransactionsRequest, JoinGroupRequest, TransactionalId};
 use sortie_protocol::{ErrorCode, Offset};
 use tokio::time::timeout;
 
 use crate::harness::{Cluster, Log, Node, Setup, TRANSACTIONS, eventually, millis, promptly, run, texts};
 
 const ID: &str = "checkout";
+/// Of members. It is the default under the consumer protocol.
+const SESSION_MS: i32 = 45_000;
 const NOTHING: [&str; 0] = [];
 
 /// Three nodes with a part each, and a producer that has just started.
@@ -60,14 +63,7 @@ impl<'a> Stage<'a> {
     async fn new(cluster: &'a Cluster, protocol: Protocol, far_configs: &[(&str, &str)]) -> Self {
         let producer = cluster.transactional(ID, protocol).await;
         let coordinator = cluster.coordinator(Role::Transaction, ID).await;
-        let mut names = (0..20).map(|number| format!("billing-{number}"));
-        let (group, leader) = loop {
-            let name = names.next().expect("another node coordinates some group");
-            let node = cluster.coordinator(Role::Group, &name).await;
-            if node.id() != coordinator.id() {
-                break (Membership::outsider(&name), node);
-            }
-        };
+        let (group, leader) = group_at(cluster, |node| node.id() != coordinator.id()).await;
         let third = cluster.nodes.iter().find(|node| ![coordinator.id(), leader.id()].contains(&node.id())).unwrap();
         let near = cluster.create_on("near", &[coordinator, third, leader], &[]).await;
         let far = cluster.create_on("far", &[leader, third, coordinator], far_configs).await;
@@ -166,6 +162,27 @@ impl<'a> Stage<'a> {
         described(self.cluster, ID).await.unwrap();
         node
     }
+}
+
+/// A group whose coordinator is as wanted, and that node.
+async fn group_at(cluster: &Cluster, wanted: impl Fn(&Node) -> bool) -> (Membership, &Node) {
+    for name in (0..20).map(|number| format!("billing-{number}")) {
+        let node = cluster.coordinator(Role::Group, &name).await;
+        if wanted(node) {
+            return (Membership::outsider(&name), node);
+        }
+    }
+    panic!("every node should coordinate some group");
+}
+
+/// A classic member's first request, for versions that need no member id.
+fn join_request(group: &Membership) -> JoinGroupRequest {
+    JoinGroupRequest::default()
+        .with_group_id(group.group.clone())
+        .with_session_timeout_ms(SESSION_MS)
+        .with_rebalance_timeout_ms(SESSION_MS)
+        .with_protocol_type("consumer".into())
+        .with_protocols(vec![JoinGroupRequestProtocol::default().with_name("range".into())])
 }
 
 async fn send(producer: &mut TransactionalProducer, log: &Log, text: &str) -> Offset {

@@ -8,15 +8,11 @@ use sortie_client::{Connection, Membership, Role};
 use sortie_protocol::ErrorCode::{self, *};
 use sortie_protocol::Offset;
 use sortie_protocol::batch::Outcome::{Abort, Commit};
-use sortie_protocol::messages::join_group_request::JoinGroupRequestProtocol;
 use sortie_protocol::messages::leave_group_request::MemberIdentity;
-use sortie_protocol::messages::{ConsumerGroupHeartbeatRequest, JoinGroupRequest, LeaveGroupRequest, SyncGroupRequest};
+use sortie_protocol::messages::{ConsumerGroupHeartbeatRequest, LeaveGroupRequest, SyncGroupRequest};
 
-use super::{ID, Stage, coded, described, end, is_held_up, setup, staged};
+use super::{ID, SESSION_MS, Stage, coded, described, end, is_held_up, join_request, setup, staged};
 use crate::harness::{REPLICATION, Setup, millis, promptly, seconds};
-
-/// The default under the consumer protocol.
-const SESSION_MS: i32 = 45_000;
 
 #[derive(Clone, Copy)]
 enum GroupType {
@@ -33,13 +29,7 @@ async fn join(it: &Stage<'_>, kind: GroupType, name: &'static str) -> Membership
     let (mut coordinator, group) = (it.leader.connect().await, it.group.group.clone());
     let (member, generation) = match kind {
         GroupType::Classic => {
-            let request = JoinGroupRequest::default()
-                .with_group_id(group.clone())
-                .with_session_timeout_ms(SESSION_MS)
-                .with_rebalance_timeout_ms(SESSION_MS)
-                .with_protocol_type("consumer".into())
-                .with_protocols(vec![JoinGroupRequestProtocol::default().with_name("range".into())]);
-            let joined = coordinator.call_at(3, &request).await.unwrap();
+            let joined = coordinator.call_at(3, &join_request(&it.group)).await.unwrap();
             let sync = SyncGroupRequest::default().with_group_id(group).with_member_id(joined.member_id.clone());
             assert_eq!(
                 coordinator.call_at(3, &sync.with_generation_id(joined.generation_id)).await.unwrap().error_code,
