@@ -237,7 +237,7 @@ impl Writer {
             0 => return Err(Setback::Crashed),
             1 => _ = self.pace.rest(3 * TIMEOUT_MS as u64).await,
             2 | 3 if self.twin.is_none() => (self.twin, life.is_provoked) = (Some(self.start().await), true),
-            ..50 => _ = self.pace.rest(150).await,
+            4..50 => _ = self.pace.rest(150).await,
             _ => {}
         }
         Ok(())
