@@ -13,4 +13,8 @@ pub use group::{
 };
 pub use pattern::Pattern;
 pub use runtime::partition_for;
-pub use transaction::{Incarnation, Phase, SUPERSEDED, Transaction, Transactions, list_messages};
+pub use transaction::{Incarnation, Phase, Transaction, Transactions, list_messages};
+
+/// The refusal of a request that may be a late copy, since its sender has used a newer connection (T2, T6). A client that
+/// still means it must ask again on a new one.
+pub const SUPERSEDED: sortie_protocol::ErrorCode = sortie_protocol::ErrorCode::NetworkException;

@@ -4,12 +4,17 @@ use regex::bytes::{Regex, RegexBuilder};
 
 /// As long as a string in the key of a record may be.
 const MAX_LENGTH: usize = i16::MAX as usize;
-/// Compiling takes time in proportion to this, and so does matching at its worst.
+/// Matching takes time in proportion to this at its worst.
 const MAX_COMPILED_BYTES: usize = 1 << 20;
+/// To ignore case in a class that goes beyond ASCII, the compiler may visit every character of Unicode.
+const MAX_WIDE_CLASSES: usize = 8;
 
 /// Matches in time that is linear in the name's length.
 #[derive(Clone, Debug)]
-pub struct Pattern(Regex);
+pub struct Pattern {
+    regex: Regex,
+    wide_classes: usize,
+}
 
 impl Pattern {
     /// The error is a short phrase that does not repeat the text.
@@ -17,10 +22,14 @@ impl Pattern {
         if text.len() > MAX_LENGTH {
             return Err(format!("it is longer than {MAX_LENGTH} bytes"));
         }
-        let whole = format!(r"\A(?:{})\z", from_re2(text)?);
+        let (translated, wide_classes) = from_re2(text)?;
+        if wide_classes > MAX_WIDE_CLASSES {
+            return Err(format!("it has more than {MAX_WIDE_CLASSES} classes that go beyond ASCII"));
+        }
+        let whole = format!(r"\A(?:{translated})\z");
         // As in RE2, `\w` and the like mean ASCII, which also keeps them small.
         match RegexBuilder::new(&whole).unicode(false).size_limit(MAX_COMPILED_BYTES).build() {
-            Ok(regex) => Ok(Self(regex)),
+            Ok(regex) => Ok(Self { regex, wide_classes }),
             Err(regex::Error::CompiledTooBig(limit)) => Err(format!("it compiles to more than {limit} bytes")),
             Err(error) => {
                 let explanation = error.to_string();
@@ -31,13 +40,18 @@ impl Pattern {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        self.0.is_match(name.as_bytes())
+        self.regex.is_match(name.as_bytes())
+    }
+
+    /// Compiling it took about as long as matching this many names.
+    pub(crate) fn cost(&self) -> usize {
+        self.regex.as_str().len() + 10_000 * self.wide_classes
     }
 }
 
-/// Rewrites what RE2 and the `regex` crate read differently.
-fn from_re2(mut rest: &str) -> Result<String, &'static str> {
-    let (mut out, mut depth) = (String::new(), 0_usize);
+/// Rewrites what RE2 and the `regex` crate read differently, and counts the classes that go beyond ASCII.
+fn from_re2(mut rest: &str) -> Result<(String, usize), &'static str> {
+    let (mut out, mut depth, mut wide) = (String::new(), 0_usize, 0);
     while !rest.is_empty() {
         if let Some(quoted) = rest.strip_prefix(r"\Q") {
             let (literal, after) = quoted.split_once(r"\E").unwrap_or((quoted, ""));
@@ -46,7 +60,11 @@ fn from_re2(mut rest: &str) -> Result<String, &'static str> {
             continue;
         }
         match take(&mut rest) {
-            '[' => out += &class(&mut rest)?,
+            '[' => {
+                let (class, is_ascii) = class(&mut rest)?;
+                wide += if is_ascii { 0 } else { 1 + properties(&class) };
+                out += &in_mode(is_ascii, &class);
+            }
             c @ ('(' | ')') => {
                 // An unopened one would close the group that anchors the expression.
                 depth = if c == '(' { depth + 1 } else { depth.checked_sub(1).ok_or("unopened group")? };
@@ -54,17 +72,22 @@ fn from_re2(mut rest: &str) -> Result<String, &'static str> {
             }
             '\\' => {
                 let (escape, is_ascii) = escape(&mut rest)?;
+                wide += properties(&escape);
                 out += &in_mode(is_ascii, &escape);
             }
             '.' => out += "(?u:.)",
             c => out += &in_mode(c.is_ascii(), &c.to_string()),
         }
     }
-    Ok(out)
+    Ok((out, wide))
+}
+
+fn properties(atom: &str) -> usize {
+    atom.matches(r"\p").count() + atom.matches(r"\P").count()
 }
 
 /// What follows a `[`. RE2 has no classes within classes, nor operations on them, and takes a stray `-` as it is.
-fn class(rest: &mut &str) -> Result<String, &'static str> {
+fn class(rest: &mut &str) -> Result<(String, bool), &'static str> {
     let negated = rest.strip_prefix('^').inspect(|after| *rest = after).is_some();
     let (mut items, mut is_ascii) = (String::new(), true);
     let (mut may_start_range, mut in_range) = (false, false);
@@ -98,7 +121,7 @@ fn class(rest: &mut &str) -> Result<String, &'static str> {
         (may_start_range, in_range) = (is_one && !in_range, false);
     }
     take(rest);
-    Ok(in_mode(is_ascii, &format!("[{}{items}]", if negated { "^" } else { "" })))
+    Ok((format!("[{}{items}]", if negated { "^" } else { "" }), is_ascii))
 }
 
 /// What follows a backslash, and whether it keeps to ASCII.
@@ -163,8 +186,8 @@ mod tests {
 
     #[test]
     fn bad_and_huge_patterns_are_refused_in_one_line() {
-        let long = "a".repeat(40_000);
-        for text in ["(", "a)(b", "[a", "*a", "a\\", "(?=a)\n", r"(a)\1", r"\p{", "[z-a]", "(a{1000}){1000}", &long] {
+        let (long, slow) = ("a".repeat(40_000), r"(?i)\p{Any}{0}".repeat(9));
+        for text in ["(", "a)(b", "[a", "*a", "a\\", "(?=a)\n", r"(a)\1", r"\p{", "[z-a]", "(a{1000}){1000}", &long, &slow] {
             let cause = Pattern::new(text).unwrap_err();
             assert!(cause.len() < 100 && !cause.contains(char::is_control), "{cause}");
         }

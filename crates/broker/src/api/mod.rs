@@ -93,6 +93,15 @@ pub(crate) struct Context {
 }
 
 impl Context {
+    /// Has a client whose connection is too old look for its coordinator again, on a new one.
+    fn renew_if_superseded(&mut self, error: ErrorCode) -> ErrorCode {
+        if error != sortie_coordinator::SUPERSEDED {
+            return error;
+        }
+        self.is_superseded = true;
+        ErrorCode::NotCoordinator
+    }
+
     /// Where this client can reach a node.
     fn endpoint_of(&self, broker: &sortie_metadata::Broker) -> (StrBytes, i32) {
         match &broker.client {

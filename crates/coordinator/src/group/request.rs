@@ -22,6 +22,8 @@ pub struct Join<'a> {
     pub who: Identity<'a>,
     pub client_id: &'a str,
     pub client_host: IpAddr,
+    /// When the request's connection was opened.
+    pub connected_at: Instant,
     pub session_timeout: Duration,
     pub rebalance_timeout: Duration,
     pub protocol_type: &'a str,

@@ -77,7 +77,7 @@ impl Transactions {
         let end = |machine: &mut TransactionMachine, _, step: &mut Step| {
             machine.end_in_epoch(id, from, outcome, connected_at, step)
         };
-        Ok(self.node.decide(id, Asker::Client, end).await?.0)
+        self.node.decide(id, Asker::Client, end).await.map(drop)
     }
 
     /// Ends a transaction of version 2, and returns what the producer is to use for its next.

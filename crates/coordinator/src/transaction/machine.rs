@@ -134,7 +134,7 @@ impl TransactionMachine {
     ) -> Result<(), Setback> {
         let is_open = |entry: &&Entry| entry.stored.phase == Phase::Ongoing && entry.stored.producer == from;
         if self.entries.get(id).filter(is_open).is_some_and(|entry| Some(connected_at) < entry.connected_at) {
-            return Err(super::SUPERSEDED.into());
+            return Err(crate::SUPERSEDED.into());
         }
         self.change(id, step, |transaction| transaction.end_in_epoch(from, outcome)).map(drop)
     }

@@ -128,7 +128,7 @@ fn t2_an_older_connection_cannot_end_a_transaction_even_after_failover() {
             bench.fail_over();
         }
         let new = bench.now;
-        assert_eq!([old, new].map(|at| end(&mut bench, at)), [Err(Refused(super::SUPERSEDED)), Ok(())]);
+        assert_eq!([old, new].map(|at| end(&mut bench, at)), [Err(Refused(crate::SUPERSEDED)), Ok(())]);
         assert_eq!(bench.deliver(), (life(1, 0), Commit));
     }
 }

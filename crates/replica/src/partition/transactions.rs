@@ -88,21 +88,20 @@ impl Partition {
             tracing::debug!("a marker for partition {} is too late", self.id);
             return Err(ApiError::new(ErrorCode::InvalidTxnState, "the marker is of an earlier transaction"));
         }
-        match warrant {
-            Warrant::Decided(position) => leading.positions.insert(marker.producer, position),
-            Warrant::Orphan(_) | Warrant::Requested => leading.positions.remove(&marker.producer),
-        };
+        if let Warrant::Decided(position) = warrant {
+            leading.positions.insert(marker.producer, position);
+        }
         let written = log.append_new(batch.header, &batch.bytes, epoch, now);
         Ok(leading.appended(&log, written))
     }
 
     /// If this node leads, the marker that would abort each open transaction should no coordinator know of it. Call it now
-    /// and then, since it also forgets the stamps of transactions that have ended.
+    /// and then, since it also forgets the stamps of producers that have expired.
     pub fn open_transactions(&self) -> Vec<(LeaderEpoch, Closing)> {
         let state = &mut *self.state.lock();
         let Ok(leading) = self.leading(state, None) else { return Vec::new() };
         let log = self.log.lock();
-        leading.positions.retain(|&id, _| log.standing(id).is_some_and(|standing| standing.open_from.is_some()));
+        leading.positions.retain(|&id, _| log.standing(id).is_some());
         let open = log.open_transactions().map(|(producer, epoch, first)| {
             let coordinator_epoch = coordinator_epoch(log.standing(producer)).max(0);
             let marker = Marker { producer, epoch, coordinator_epoch, outcome: Outcome::Abort };

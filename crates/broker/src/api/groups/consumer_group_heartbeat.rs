@@ -5,7 +5,7 @@
 
 use std::time::Duration;
 
-use sortie_coordinator::{Beat, Identity, SUPERSEDED};
+use sortie_coordinator::{Beat, Identity};
 use sortie_protocol::messages::consumer_group_heartbeat_response::{Assignment, TopicPartitions};
 use sortie_protocol::messages::{ConsumerGroupHeartbeatRequest, ConsumerGroupHeartbeatResponse};
 use sortie_protocol::{ApiError, ErrorCode, PartitionId, TopicId, Uuid};
@@ -14,10 +14,8 @@ use super::{Context, by_topic, metadata};
 
 pub(super) async fn handle(cx: &mut Context, request: ConsumerGroupHeartbeatRequest) -> ConsumerGroupHeartbeatResponse {
     answer(cx, request).await.unwrap_or_else(|error| {
-        cx.is_superseded = error.code() == SUPERSEDED;
-        let code = if cx.is_superseded { ErrorCode::NotCoordinator } else { error.code() };
         ConsumerGroupHeartbeatResponse::default()
-            .with_error_code(code.code())
+            .with_error_code(cx.renew_if_superseded(error.code()).code())
             .with_error_message(Some(error.message.into_owned().into()))
     })
 }

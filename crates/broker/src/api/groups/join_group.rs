@@ -12,14 +12,16 @@ use sortie_protocol::{ErrorCode, StrBytes, Uuid};
 
 use super::Context;
 
-pub(super) async fn handle(cx: &Context, request: JoinGroupRequest) -> JoinGroupResponse {
+pub(super) async fn handle(cx: &mut Context, request: JoinGroupRequest) -> JoinGroupResponse {
+    let outcome = cx.broker.groups.join(&request.group_id, join(cx, &request)).await;
+    let outcome = outcome.map_err(|error| cx.renew_if_superseded(error));
     let refuse = |error: ErrorCode, member_id: StrBytes| {
         JoinGroupResponse::default()
             .with_error_code(error.code())
             .with_member_id(member_id)
             .with_protocol_name((cx.version < 7).then(StrBytes::new))
     };
-    match cx.broker.groups.join(&request.group_id, join(cx, &request)).await {
+    match outcome {
         Ok(Admission::Joined(generation)) => joined(generation),
         Ok(Admission::IdRequired(id)) => refuse(ErrorCode::MemberIdRequired, id.into()),
         Err(error @ ErrorCode::GroupMaxSizeReached) => refuse(error, StrBytes::new()),
@@ -38,6 +40,7 @@ fn join<'a>(cx: &'a Context, request: &'a JoinGroupRequest) -> Join<'a> {
         who: Identity { member_id: &request.member_id, instance_id: request.group_instance_id.as_deref() },
         client_id: cx.client_id.as_deref().unwrap_or_default(),
         client_host: cx.remote.ip(),
+        connected_at: cx.connected_at,
         session_timeout: millis(request.session_timeout_ms),
         rebalance_timeout: millis(rebalance_timeout_ms),
         protocol_type: &request.protocol_type,

@@ -5,7 +5,7 @@
 use sortie_protocol::batch::Outcome;
 use sortie_protocol::messages::{EndTxnRequest, EndTxnResponse};
 
-use super::{Context, code, incarnation, renew_if_superseded};
+use super::{Context, code, incarnation};
 
 pub(super) async fn handle(cx: &mut Context, request: EndTxnRequest) -> EndTxnResponse {
     let (id, transactions) = (&request.transactional_id, &cx.broker.transactions);
@@ -17,7 +17,7 @@ pub(super) async fn handle(cx: &mut Context, request: EndTxnRequest) -> EndTxnRe
         let (id, epoch) = next.map_or((-1, -1), |next| (next.id.0, next.epoch.0));
         return response.with_error_code(code(cx, &next, 2)).with_producer_id(id.into()).with_producer_epoch(epoch);
     }
-    let mut ended = transactions.end_in_epoch(id, from, outcome, cx.connected_at).await;
-    renew_if_superseded(cx, &mut ended);
+    let ended = transactions.end_in_epoch(id, from, outcome, cx.connected_at).await;
+    let ended = ended.map_err(|error| cx.renew_if_superseded(error));
     response.with_error_code(code(cx, &ended, 2))
 }

@@ -9,7 +9,7 @@ mod list_transactions;
 mod txn_offset_commit;
 mod write_txn_markers;
 
-use sortie_coordinator::{Incarnation, SUPERSEDED};
+use sortie_coordinator::Incarnation;
 use sortie_protocol::wire::Head;
 use sortie_protocol::{ErrorCode, ProducerEpoch, ProducerId, messages};
 
@@ -30,13 +30,6 @@ requests! {
 /// Whether this request of the older protocol would act on whichever transaction its producer has open (T2).
 pub(crate) fn may_be_mistaken(head: Head) -> bool {
     is::<messages::EndTxnRequest>(head, 0..=4) || is::<messages::TxnOffsetCommitRequest>(head, 0..=4)
-}
-
-/// Has a client whose connection is too old look for its coordinator again, on a new one.
-fn renew_if_superseded(cx: &mut Context, outcome: &mut Result<(), ErrorCode>) {
-    if *outcome == Err(SUPERSEDED) {
-        (cx.is_superseded, *outcome) = (true, Err(ErrorCode::NotCoordinator));
-    }
 }
 
 fn incarnation(id: messages::ProducerId, epoch: i16) -> Incarnation {

@@ -11,7 +11,7 @@ use sortie_protocol::messages::txn_offset_commit_response::{
 };
 use sortie_protocol::messages::{OffsetCommitRequest, TxnOffsetCommitRequest, TxnOffsetCommitResponse};
 
-use super::{Context, incarnation, refusal_of_write, renew_if_superseded};
+use super::{Context, incarnation, refusal_of_write};
 use crate::api::groups::offset_commit::{Manner, commit};
 
 /// The transaction that a commit is in.
@@ -26,7 +26,7 @@ pub(super) async fn handle(cx: &mut Context, request: TxnOffsetCommitRequest) ->
     let manner =
         Manner { by_id: cx.version >= 6, transaction: Some(Enclosing { id: &request.transactional_id, from }) };
     let mut outcomes = commit(cx, &plain(&request), manner).await;
-    outcomes.iter_mut().for_each(|outcome| renew_if_superseded(cx, outcome));
+    outcomes.iter_mut().for_each(|outcome| *outcome = outcome.map_err(|error| cx.renew_if_superseded(error)));
     let mut outcomes = outcomes.into_iter();
     let topics = request.topics.iter().map(|named| {
         let partitions = named.partitions.iter().zip(&mut outcomes).map(|(partition, outcome)| {

@@ -6,12 +6,12 @@ use super::{Classic, Profile};
 use crate::group::Protocol;
 
 impl Classic {
-    /// Each member's id, profile, subscription and assignment.
-    pub(in crate::group) fn roster(&self) -> impl Iterator<Item = (&str, &Profile, &[u8], &[u8])> {
+    /// Each member's id, epoch, profile, subscription and assignment.
+    pub(in crate::group) fn roster(&self) -> impl Iterator<Item = (&str, i32, &Profile, &[u8], &[u8])> {
         self.members.iter().map(|(id, member)| {
             let profile = member.profile();
             let chosen = self.protocol.as_deref().and_then(|name| profile.metadata(name));
-            (id, profile, &chosen.unwrap_or(&profile.protocols[0].metadata)[..], &member.assignment[..])
+            (id, member.former_epoch.unwrap_or(self.generation()), profile, &chosen.unwrap_or(&profile.protocols[0].metadata)[..], &member.assignment[..])
         })
     }
 

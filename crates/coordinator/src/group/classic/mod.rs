@@ -22,7 +22,7 @@ use super::history::Trigger;
 use super::{Assigned, Cause, Identity, SyncUp};
 use crate::runtime::MAX_DECISION_BYTES;
 pub(super) use describe::{CONSUMER, Subscribed};
-use invitations::Invitations;
+pub(super) use invitations::{INVITATION_BYTES, Invitations};
 pub(super) use join::fresh_id;
 pub(super) use members::Profile;
 use members::{Members, Waiting};

@@ -85,12 +85,13 @@ impl Consumer {
     }
 
     /// Gives the member its place, and takes its next step. Returns whether its assigned partitions have changed.
-    pub(super) fn grant(&mut self, claim: Claim, reported: Option<&BTreeSet<PartitionId>>, turn: &mut Turn) -> bool {
+    /// `known_epoch` is the one that it says it is in.
+    pub(super) fn grant(&mut self, claim: Claim, reported: Option<&BTreeSet<PartitionId>>, known_epoch: Option<i32>, turn: &mut Turn) -> bool {
         let id = claim.id;
         let resubscribed = self.enrol(claim, turn);
         self.refresh(turn);
         self.renew(id, turn);
-        self.reconcile(id, reported, resubscribed, turn)
+        self.reconcile(id, reported, known_epoch, resubscribed, turn)
     }
 
     /// Returns whether the member's subscription has changed.

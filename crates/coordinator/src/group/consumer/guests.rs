@@ -10,8 +10,8 @@ use sortie_protocol::ErrorCode;
 use super::embedded::{self, Subscription};
 use super::holding::Stage;
 use super::members::{Guest, Interest, Member, Profile};
-use super::{Consumer, Turn};
-use crate::group::classic::{self, CONSUMER, fresh_id};
+use super::{Consumer, Turn, admission};
+use crate::group::classic::{self, CONSUMER, INVITATION_BYTES, fresh_id};
 use crate::group::{Admission, Assigned, Cause, Generation, Identity, Join, SyncUp};
 
 impl Consumer {
@@ -21,15 +21,22 @@ impl Consumer {
         }
         let is_new = join.who.member_id.is_empty();
         let id = if is_new { fresh_id(join) } else { join.who.member_id.to_owned() };
+        self.check_connection(&id, join.connected_at)?;
         self.check_seat(join.who, turn)?;
         let supported = join.protocols.iter().any(|protocol| self.members.all_guests_support(&protocol.name));
         if join.protocol_type != CONSUMER || !supported {
             return Err(ErrorCode::InconsistentGroupProtocol);
         }
+        self.invited.expire(turn.step.now);
         if is_new && join.who.instance_id.is_none() && join.can_fetch_id {
+            if turn.room < INVITATION_BYTES {
+                return Err(admission::out_of_memory().into());
+            }
+            self.invited.issue(id.clone(), turn.step.now + join.session_timeout);
             return Ok(Admission::IdRequired(id));
         }
-        if !is_new && join.who.instance_id.is_some() {
+        // One that was dropped must learn that it has lost its partitions, or it would commit for them first (T6).
+        if !is_new && (join.who.instance_id.is_some() || !self.invited.remove(&id)) {
             self.members.check(join.who)?;
         }
         let predecessor = self.members.holder(join.who).filter(|_| is_new).map(|(holder, _)| holder);
@@ -40,10 +47,10 @@ impl Consumer {
         profile.instance_id = profile.instance_id.or_else(|| self.members.get(&id)?.profile.instance_id.clone());
 
         let claim = self.claim(&id, predecessor, profile, turn)?;
-        self.grant(claim, Some(&subscription.owned), turn);
+        self.grant(claim, Some(&subscription.owned), None, turn);
         let sync = Some(self.alarm.cover(turn.step.now + join.rebalance_timeout));
         let watch = self.members.watch(&id);
-        (watch.rebalance, watch.sync) = (None, sync);
+        (watch.rebalance, watch.sync, watch.connected_at) = (None, sync, Some(join.connected_at));
         Ok(Admission::Joined(Generation {
             number: self.member(&id).holding.epoch,
             protocol_type: CONSUMER.to_owned(),

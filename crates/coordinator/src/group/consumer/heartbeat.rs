@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use sortie_host::Instant;
 use sortie_protocol::{ApiError, ErrorCode};
 
 use super::admission::Claim;
@@ -24,7 +25,7 @@ impl Consumer {
     /// For a heartbeat that is not a farewell.
     pub(in crate::group) fn admit<'a>(&self, beat: &Beat<'a>, turn: &Turn) -> Result<Claim<'a>, ApiError> {
         let id = beat.who.member_id;
-        self.check_connection(beat)?;
+        self.check_connection(beat.who.member_id, beat.connected_at)?;
         self.check_seat(beat.who, turn)?;
         let mut predecessor = None;
         if beat.epoch != 0 {
@@ -44,7 +45,7 @@ impl Consumer {
 
     pub(in crate::group) fn beat(&mut self, beat: &Beat, claim: Claim, turn: &mut Turn) -> Standing {
         let id = beat.who.member_id;
-        let has_changed = self.grant(claim, beat.owned.as_ref(), turn);
+        let has_changed = self.grant(claim, beat.owned.as_ref(), Some(beat.epoch).filter(|&epoch| epoch > 0), turn);
         self.members.watch(id).connected_at = Some(beat.connected_at);
         // A client that has missed an answer says everything again.
         let is_full = beat.rebalance_timeout.is_some()
@@ -59,7 +60,7 @@ impl Consumer {
     }
 
     pub(in crate::group) fn depart(&mut self, beat: &Beat, turn: &mut Turn) -> Result<Standing, ApiError> {
-        self.check_connection(beat)?;
+        self.check_connection(beat.who.member_id, beat.connected_at)?;
         let (id, member) = (beat.who.member_id, self.members.check(beat.who)?);
         if beat.epoch == AWAY {
             // Its successor may commit for these at once, whatever epoch it is given.
@@ -78,14 +79,15 @@ impl Consumer {
     pub(in crate::group) fn keep_alive(&mut self, who: Identity, turn: &Turn) {
         if self.members.check(who).is_ok_and(|member| member.holding.epoch != AWAY) {
             self.renew(who.member_id, turn);
+            self.time_revocation(who.member_id, turn.step.now);
         }
     }
 
     /// A request that the member gave up on may still arrive, and its epoch need not show that. Believing that it has
     /// joined, has left or owns only what it did then would give away partitions that it is reading.
-    fn check_connection(&self, beat: &Beat) -> Result<(), ApiError> {
-        let newest = self.members.get(beat.who.member_id).and_then(|member| member.watch.connected_at);
-        if Some(beat.connected_at) < newest {
+    pub(super) fn check_connection(&self, id: &str, connected_at: Instant) -> Result<(), ApiError> {
+        let newest = self.members.get(id).and_then(|member| member.watch.connected_at);
+        if Some(connected_at) < newest {
             return Err(ApiError::new(SUPERSEDED, "the member has used a newer connection"));
         }
         Ok(())

@@ -72,7 +72,12 @@ impl Holding {
             true => return None,
             false => self.towards_target(outlook),
         };
-        Some(next).filter(|next| next != self)
+        Some(next).filter(|next| !next.is_like(self))
+    }
+
+    /// A step that would change only the previous epoch is none.
+    fn is_like(&self, other: &Self) -> bool {
+        (self.epoch, self.stage, &self.assigned, &self.revoking) == (other.epoch, other.stage, &other.assigned, &other.revoking)
     }
 
     fn without_unwanted(&self, outlook: &Outlook) -> Option<Self> {

@@ -54,7 +54,7 @@ impl Consumer {
     /// what it had before the generation that has no assignment yet. Its subscription lists those.
     fn take_over(&mut self, classic: &Classic, turn: &Turn) -> Result<bool, Malformed> {
         let (mut taken, mut members) = (BTreeSet::new(), Vec::new());
-        for (id, profile, subscription, assignment) in classic.roster() {
+        for (id, epoch, profile, subscription, assignment) in classic.roster() {
             let subscription = Subscription::parse(subscription, turn.image)?;
             let (mut partitions, has_data) = embedded::parse_assignment(assignment, turn.image)?;
             if has_data {
@@ -62,10 +62,10 @@ impl Consumer {
             }
             partitions.retain(|&partition| taken.insert(partition));
             self.apply(Entry::Profile(id, Some(guests::profile_of(profile, &subscription))));
-            members.push((id, partitions, subscription.owned));
+            members.push((id, epoch, partitions, subscription.owned));
         }
-        let (epoch, assigned) = (classic.generation(), taken.len());
-        for (id, mut partitions, owned) in members {
+        let assigned = taken.len();
+        for (id, epoch, mut partitions, owned) in members {
             partitions.extend(owned.into_iter().filter(|&partition| taken.insert(partition)));
             let assigned = Partitions::from_iter(partitions.iter().map(|&partition| (partition, epoch)));
             self.apply(Entry::Target(id, Some(partitions.into_iter().collect())));
@@ -74,7 +74,9 @@ impl Consumer {
                 Some(Holding { epoch, previous_epoch: epoch, assigned, ..Holding::default() }),
             ));
         }
-        if classic.state() != State::Stable || taken.len() > assigned {
+        // The classic leader may not yet have noticed new partitions.
+        let is_complete = assigned == self.measure_topics(turn.image).1;
+        if classic.state() != State::Stable || taken.len() > assigned || !is_complete {
             self.disturb(Trigger::new(Cause::ProtocolChanged, None));
         }
         Ok(false)
@@ -105,7 +107,8 @@ impl Consumer {
         Some(common.name.clone())
     }
 
-    /// Replaces its records with those of a classic group. That one starts with a rebalance unless this one is stable.
+    /// Replaces its records with those of a classic group. That one starts with a rebalance, or no member would know that
+    /// it leads, and none would watch for new partitions.
     pub(in crate::group) fn downgrade(&self, protocol: &str, turn: &mut Turn) -> Classic {
         let parts = Vec::from_iter(self.members.iter().filter_map(|(id, member)| {
             let guest = member.profile.guest.as_ref()?;
@@ -127,7 +130,7 @@ impl Consumer {
             protocol_type: CONSUMER,
             generation: self.epoch,
             protocol: Some(protocol),
-            leader: parts.first().map(|&(id, ..)| id).filter(|_| self.state() == State::Stable && !self.is_disturbed),
+            leader: None,
             at: turn.stamp,
             members: members.collect(),
         };

@@ -26,6 +26,7 @@ use sortie_metadata::{Image, Scope};
 use sortie_protocol::{ErrorCode, PartitionId, Timestamp};
 
 use super::alarm::Alarm;
+use super::classic::Invitations;
 use super::history::Trigger;
 use super::{Cause, Commit, Identity};
 use crate::runtime::Step;
@@ -55,6 +56,8 @@ pub(super) struct Consumer {
     matches: BTreeMap<String, Matches>,
     matches_bytes: usize,
 
+    /// Of guests. They lapse when the next one asks.
+    invited: Invitations,
     survey: Survey,
     last_assignment: Option<Instant>,
     /// The epoch has yet to rise for the latest of the triggers.
@@ -123,7 +126,8 @@ impl Consumer {
     pub(super) fn bytes(&self, group: &str) -> usize {
         let tables = if self.members.is_empty() { 0 } else { TABLES_BYTES };
         let partitions = self.survey.partitions.max(self.members.owned_partitions());
-        size_of::<Self>() + tables + self.members.bytes(group) + self.matches_bytes + partitions * PARTITION_BYTES
+        let members = self.members.bytes(group) + self.invited.bytes();
+        size_of::<Self>() + tables + members + self.matches_bytes + partitions * PARTITION_BYTES
     }
 
     /// When [`Self::expire`] is due.

@@ -77,11 +77,12 @@ impl Consumer {
         &mut self,
         id: &str,
         reported: Option<&BTreeSet<PartitionId>>,
+        known_epoch: Option<i32>,
         resubscribed: bool,
         turn: &mut Turn,
     ) -> bool {
         let member = self.member(id);
-        let Some(next) = member.holding.advance(&Outlook {
+        let Some(mut next) = member.holding.advance(&Outlook {
             epoch: self.assignment_epoch,
             target: &member.target,
             wants: &|topic| turn.image.topic(topic).is_some_and(|it| self.covers(&member.profile.interest, &it.name)),
@@ -91,6 +92,8 @@ impl Consumer {
         }) else {
             return false;
         };
+        // It may miss this answer as it did the last.
+        next.previous_epoch = known_epoch.unwrap_or(next.previous_epoch);
         let has_changed = !next.assigned.keys().eq(member.holding.assigned.keys());
         self.record(Entry::Holding(id, Some(next)), turn);
         self.time_revocation(id, turn.step.now);

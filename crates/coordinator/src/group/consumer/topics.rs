@@ -65,7 +65,7 @@ impl Consumer {
             if self.members.patterns().of(&pattern) == 0 {
                 self.record(Entry::Matches(&pattern, None), turn);
             } else if is_outdated && let Ok(compiled) = Pattern::new(&pattern) {
-                names += turn.image.topics().count();
+                names += compiled.cost() + turn.image.topics().count();
                 let found = find(&compiled, turn);
                 if found.topics != self.matches[&pattern].topics {
                     self.record(Entry::Matches(&pattern, Some(found)), turn);

@@ -163,6 +163,7 @@ fn member(id: &str) -> Join<'_> {
         who: who(id),
         client_id: "c",
         client_host: Ipv4Addr::LOCALHOST.into(),
+        connected_at: *CONNECTED_AT,
         session_timeout: Duration::from_secs(SESSION),
         rebalance_timeout: Duration::from_secs(REBALANCE),
         protocol_type: "consumer",

@@ -113,16 +113,31 @@ fn the_policy_decides_whether_guests_are_admitted_and_whether_they_get_their_pro
 }
 
 #[test]
-fn a_static_member_changes_protocol_both_ways_without_a_rebalance() {
+fn a_static_member_changes_protocol_both_ways_and_only_the_way_back_takes_a_rebalance() {
     let restart = || Join { who: instance("i").who, ..guest("", &[]) };
     let (mut bench, _) = Bench::classic(Settings::default(), restart(), &assignment(&[0, 1, 2, 3]));
     assert_eq!(bench.told(on("i", joining("new"))), (1, Some(vec![0, 1, 2, 3])));
     bench.told(on("i", idle("new", -2)));
     let back = joined(bench.join(restart()).unwrap());
-    assert_eq!(bench.causes().len(), 1);
     bench.fail_over();
-    assert_eq!((back.number, bench.synced(&back.member_id, 1)), (1, Ok(vec![0, 1, 2, 3])));
-    assert_eq!(bench.machine.describe(GROUP).unwrap().state, State::Stable);
+    assert_eq!((back.number, bench.synced(&back.member_id, 1)), (1, Err(RebalanceInProgress)));
+    assert_eq!(joined(bench.join(Join { who: Identity { member_id: &back.member_id, ..restart().who }, ..restart() }).unwrap()).leader, back.member_id);
+}
+
+#[test]
+fn an_upgrade_assigns_what_the_classic_leader_had_not_noticed() {
+    let join = Join { who: instance("i").who, ..guest("", &[]) };
+    let (mut bench, _) = Bench::classic(Settings::default(), join, &assignment(&[0, 1]));
+    assert_eq!(bench.told(on("i", joining("new"))), (2, Some(vec![0, 1, 2, 3])));
+}
+
+#[test]
+fn t6_a_late_join_of_a_guest_releases_nothing() {
+    let (mut bench, old) = Bench::classic(Settings::default(), guest("", &[]), &assignment(&[0, 1, 2, 3]));
+    let (epoch, _) = bench.told(joining("new"));
+    joined(bench.join(Join { connected_at: *CONNECTED_AT + Duration::from_secs(1), ..guest(&old, &[0, 1, 2, 3]) }).unwrap());
+    assert_eq!(bench.join(guest(&old, &[])).err(), Some(crate::SUPERSEDED));
+    assert_eq!(bench.told(idle("new", epoch)), (epoch, None));
 }
 
 #[test]
@@ -135,6 +150,7 @@ fn a_guest_that_does_not_join_or_sync_in_time_is_dropped() {
         assert_eq!(bench.group().members.len(), 2);
         bench.advance(1);
         assert_eq!(bench.told(idle("new", 2)), (3, Some(vec![0, 1, 2, 3])));
+        assert_eq!(bench.join(guest(&old, &[0])).err(), Some(UnknownMemberId));
     }
 }
 
@@ -160,10 +176,10 @@ fn an_empty_group_takes_either_protocol_and_keeps_its_offsets_and_history() {
 #[test]
 fn a_guest_that_is_behind_at_a_downgrade_may_commit_until_the_next_generation() {
     let (mut bench, old) = Bench::classic(Settings::default(), guest("", &[]), &assignment(&[0, 1, 2, 3]));
-    for beat in [joining("a"), joining("b"), idle("a", -1), idle("b", -1)] {
+    for beat in [joining("a"), joining("b"), idle("a", -1), idle("b", -1), joining("c"), idle("c", -1)] {
         bench.told(beat);
     }
     assert_eq!((bench.heartbeat(&old, 1), bench.commit(who(&old), 1, 7)), (Err(RebalanceInProgress), Ok(())));
-    assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, 5);
+    assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, 7);
     assert_eq!(bench.commit(who(&old), 1, 8), Err(IllegalGeneration));
 }
