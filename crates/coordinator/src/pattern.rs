@@ -187,7 +187,9 @@ mod tests {
     #[test]
     fn bad_and_huge_patterns_are_refused_in_one_line() {
         let (long, slow) = ("a".repeat(40_000), r"(?i)\p{Any}{0}".repeat(9));
-        for text in ["(", "a)(b", "[a", "*a", "a\\", "(?=a)\n", r"(a)\1", r"\p{", "[z-a]", "(a{1000}){1000}", &long, &slow] {
+        for text in
+            ["(", "a)(b", "[a", "*a", "a\\", "(?=a)\n", r"(a)\1", r"\p{", "[z-a]", "(a{1000}){1000}", &long, &slow]
+        {
             let cause = Pattern::new(text).unwrap_err();
             assert!(cause.len() < 100 && !cause.contains(char::is_control), "{cause}");
         }

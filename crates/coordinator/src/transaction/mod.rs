@@ -26,10 +26,6 @@ pub use calls::list_messages;
 use machine::{Memories, TransactionMachine};
 pub use state::{Incarnation, Phase, Transaction};
 
-/// The refusal of a request that may be a late one, since its producer (T2) or member has used a newer connection.
-/// A client that still means it must ask again on a new one.
-pub const SUPERSEDED: ErrorCode = ErrorCode::NetworkException;
-
 /// A node's part in transactions. Its work stops when it is dropped.
 pub struct Transactions {
     node: Arc<Node>,

@@ -153,7 +153,7 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "P4 truncation reopens transactions",
         file: "storage/src/log/mod.rs",
-        site: "if «reopens» {",
+        site: "let reopens = «self.producers().reopens_from(place.offset).is_some()»;",
         breach: "false",
         scenarios: &["p4_a_log_that_loses"],
     },
@@ -244,7 +244,7 @@ pub const RULES: &[Rule] = &[
     Rule {
         name: "T6 a heartbeat on an old connection is refused",
         file: "coordinator/src/group/consumer/heartbeat.rs",
-        site: "if «Some(beat.connected_at) < newest»",
+        site: "if «Some(connected_at) < newest»",
         breach: "false",
         scenarios: &["t6_a_partition_is_not"],
     },

@@ -135,6 +135,11 @@ impl Header {
         self.flags & CONTROL != 0
     }
 
+    /// Whether it has records that count only if a marker commits them.
+    pub fn awaits_marker(&self) -> bool {
+        self.is_transactional() && !self.is_control() && self.record_count > 0
+    }
+
     /// The base offset, length and leader epoch as on the wire: all that a log changes when it takes a batch.
     pub fn prefix(&self) -> [u8; 16] {
         let mut prefix = [0; 16];

@@ -28,6 +28,8 @@ pub(crate) struct Contents {
     /// Known to be committed. It may lag.
     pub high_watermark: Offset,
     pub compacted: Compacted,
+    /// No batch from here on came after a gap or without its records, as those do that are copied from a compacted log.
+    pub thinned_to: Offset,
     /// Each starts where the one before it ends, and ends with a batch unless it is empty.
     pub segments: VecDeque<Segment>,
     pub epochs: Epochs,
@@ -127,6 +129,8 @@ pub(crate) enum Change {
     Reopen(Box<Producers>),
     /// All that the batches say of transactions, after a salvage has lost some of them.
     Retraced(Box<Producers>),
+    /// Comes before a salvage drops batches, so that one which is interrupted still leads to `Retraced`.
+    Untraced,
     /// Names a part of the index of aborted transactions, whose file is synced.
     Indexed(Part),
 }
@@ -159,6 +163,7 @@ impl Contents {
             end: Offset(0),
             high_watermark: Offset(0),
             compacted: Compacted::new(Offset(0)),
+            thinned_to: Offset(0),
             segments: VecDeque::new(),
             epochs: Epochs::default(),
             producers: Producers::default(),
@@ -206,9 +211,15 @@ impl Contents {
         self.aborts().map_or(&[], |aborts| &aborts.parts)
     }
 
-    /// No replica has an aborted record before this, so no repair can bring one back.
+    /// Every replica has compacted away the aborted records before this, and no repair takes one back.
     pub fn aborts_needed_from(&self) -> Offset {
         self.start.max(self.compacted.everywhere.last_offset())
+    }
+
+    /// Whether this batch from another replica is older than that, so that its outcome may be known no longer.
+    pub fn has_outlived(&self, batch: &Header) -> bool {
+        let everywhere = self.compacted.everywhere.last_offset();
+        batch.awaits_marker() && self.start < everywhere && batch.end_offset() <= everywhere
     }
 
     /// Adds a batch to the last segment, and returns its place there.
@@ -219,6 +230,11 @@ impl Contents {
         self.changes += 1;
         self.end = header.end_offset();
         segment.appended_at = now;
+        if header.record_count == 0 {
+            self.thinned_to = self.end;
+        } else if header.base_offset > place.offset {
+            self.thinned_to = header.base_offset;
+        }
         self.epochs.note(header.leader_epoch, header.base_offset);
         self.producers.note(header, now);
         // From before any gap, which a read that ends at the last stable offset would otherwise cross.
@@ -255,6 +271,7 @@ impl Contents {
             Change::End(ending) => self.producers.end_transaction(ending, self.marks.latest()),
             Change::Reopen(ref traced) => self.producers.reopen(traced),
             Change::Retraced(ref traced) => self.producers.adopt(traced),
+            Change::Untraced => self.producers.distrust_transactions(),
             Change::Indexed(part) => self.producers.index(part),
             Change::Truncate(place) => return self.truncate(place),
             Change::Trim(start) => {
@@ -290,6 +307,7 @@ impl Contents {
         }
         self.end = end;
         (self.start, self.high_watermark) = (self.start.min(end), self.high_watermark.min(end));
+        self.thinned_to = self.thinned_to.min(end);
         self.compacted.truncate(end);
         self.epochs.truncate(end);
         self.producers.truncate(end);

@@ -208,7 +208,7 @@ impl LogGuard<'_> {
         if self.state.contents.marks.due(now) {
             self.mark(now);
         }
-        self.add(&header, batch, false);
+        self.append(&header, batch);
         Written::of(&header)
     }
 
@@ -219,10 +219,6 @@ impl LogGuard<'_> {
 
     /// Appends a whole batch, with the offset and epoch of `header`. It may leave a gap, but must not go back.
     pub fn append(&mut self, header: &Header, batch: &[u8]) {
-        self.add(header, batch, self.may_be_compacted());
-    }
-
-    fn add(&mut self, header: &Header, batch: &[u8], may_be_thinned: bool) {
         assert!(header.base_offset >= self.end() && header.size == batch.len(), "the batch does not follow the log");
         let State { contents, config, .. } = &*self.state;
         let fits = contents.segments.back().is_some_and(|last| {
@@ -244,7 +240,7 @@ impl LogGuard<'_> {
         outbox.push_batch(contents, tail.generation, place.position..tail.size, header.last_offset_delta);
         self.enqueue();
         // One round stores both, as they are made under one lock.
-        if let Some(ending) = Ending::of(header, batch, may_be_thinned) {
+        if let Some(ending) = Ending::of(header, batch, self.state.contents.thinned_to) {
             self.record(Change::End(ending));
         }
     }
@@ -257,10 +253,7 @@ impl LogGuard<'_> {
     pub fn truncate(&mut self, Cut { place, generation, open }: Cut) {
         if place.offset < self.end() && generation.is_none_or(|within| self.state.contents.segment(within).is_some()) {
             let reopens = self.producers().reopens_from(place.offset).is_some();
-            self.record(Change::Truncate(place));
-            if reopens {
-                self.reopen(open);
-            }
+            if reopens { self.truncate_settled(place, open) } else { self.record(Change::Truncate(place)) }
         }
     }
 

@@ -10,34 +10,35 @@ use sortie_protocol::batch::Header;
 
 use super::transactions::Ending;
 use super::{Change, Log, LogGuard, Producers};
-use crate::segment::View;
+use crate::segment::{Place, View};
 
 const STEP_BYTES: u64 = 1 << 20;
 
 impl LogGuard<'_> {
     /// Whether batches may be missing from the log, or have been made plain.
-    pub(super) fn may_be_compacted(&self) -> bool {
-        self.state.config.compaction.is_some() || self.state.contents.compacted.to > self.start()
+    fn may_be_compacted(&self) -> bool {
+        let contents = &self.state.contents;
+        self.state.config.compaction.is_some() || contents.compacted.to.max(contents.thinned_to) > self.start()
     }
 
-    /// Opens again what was open at the end of a log that has just lost settled markers.
-    pub(super) fn reopen(&mut self, traced: Option<Box<Producers>>) {
-        match traced {
-            Some(traced) => self.record(Change::Reopen(traced)),
-            None => {
-                tracing::warn!("partition {} is copied anew, to learn of its transactions", self.log.partition());
-                self.reset(self.beginning_at(self.start()));
-            }
-        }
+    /// Drops settled markers, and opens again what was open before them. One round of the journal stores all of that.
+    pub(super) fn truncate_settled(&mut self, place: Place, open: Option<Box<Producers>>) {
+        let Some(open) = open else {
+            tracing::warn!("partition {} is copied anew, to learn of its transactions", self.log.partition());
+            return self.reset(self.beginning_at(self.start().min(place.offset)));
+        };
+        self.record(Change::Truncate(place));
+        self.record(Change::Reopen(open));
     }
 }
 
 impl Log {
     /// What the transactional batches within `offsets` make of their producers, with every marker settled.
     pub(crate) async fn retrace(self: &Arc<Self>, offsets: Range<Offset>) -> io::Result<Producers> {
-        let (mut from, now, may_be_thinned) = {
+        let (mut from, now, thinned_to) = {
             let log = self.lock();
-            (offsets.start.max(log.start()), log.state.contents.marks.latest(), log.may_be_compacted())
+            let thinned_to = if log.may_be_compacted() { log.end() } else { Offset(0) };
+            (offsets.start.max(log.start()), log.state.contents.marks.latest(), thinned_to)
         };
         let (mut producers, mut end) = (Producers::traced_from(from), from);
         while from < offsets.end {
@@ -45,7 +46,7 @@ impl Log {
             let scan = move |view: &View, disk: &dyn Disk| {
                 let mut batches = Vec::new();
                 let scanned = view.open(disk)?.scan(from, STEP_BYTES, |header: &Header, batch| {
-                    batches.push((*header, Ending::of(header, batch, may_be_thinned)));
+                    batches.push((*header, Ending::of(header, batch, thinned_to)));
                     Ok(ControlFlow::Continue(()))
                 })?;
                 Ok((batches, scanned.next.unwrap_or(view.segment.end)))

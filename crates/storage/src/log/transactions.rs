@@ -26,6 +26,8 @@ pub(crate) struct Transactions {
     /// The most offsets from the beginning of a transaction to its marker.
     longest: i64,
     pub aborts: Aborts,
+    /// A salvage has dropped batches since all this was worked out.
+    pub is_stale: bool,
 }
 
 /// What a marker's record says, which the journal cannot learn from a header.
@@ -34,8 +36,8 @@ pub(crate) struct Ending {
     pub marker: Marker,
     pub offset: Offset,
     pub timestamp: Timestamp,
-    /// Compaction may have removed the transaction's first batches, and a repair may bring them back.
-    pub may_be_thinned: bool,
+    /// Compaction may have removed batches of the transaction before this, and a repair may bring them back.
+    pub thinned_to: Offset,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -57,9 +59,9 @@ struct Unsettled {
 }
 
 impl Ending {
-    pub fn of(header: &Header, batch: &[u8], may_be_thinned: bool) -> Option<Self> {
+    pub fn of(header: &Header, batch: &[u8], thinned_to: Offset) -> Option<Self> {
         let marker = header.is_control().then(|| Marker::parse(header, batch))??;
-        Some(Self { marker, offset: header.base_offset, timestamp: header.max_timestamp, may_be_thinned })
+        Some(Self { marker, offset: header.base_offset, timestamp: header.max_timestamp, thinned_to })
     }
 }
 
@@ -90,7 +92,7 @@ impl Transactions {
         let marker_before = self.last_markers.insert(producer, LastMarker { marker, offset, timestamp });
         // Whatever a producer wrote in transactions since its last marker shares the outcome of this one.
         let earliest = marker_before.map_or(self.forgotten_to, |before| before.offset + 1);
-        let from = first.into_iter().chain(Some(earliest).filter(|&at| ending.may_be_thinned && at < offset)).min();
+        let from = first.into_iter().chain(Some(earliest).filter(|&at| at < ending.thinned_to.min(offset))).min();
         self.longest = self.longest.max(from.map_or(0, |from| offset - from));
         let aborted =
             from.filter(|_| outcome == Outcome::Abort).map(|first| Aborted { producer, epoch, first, marker: offset });

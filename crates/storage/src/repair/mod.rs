@@ -58,6 +58,8 @@ struct Copy {
     output: Output,
     /// The least of the lenders'.
     compacted_to: Offset,
+    /// The first whose records still depend on a marker.
+    transactional: Option<Header>,
 }
 
 struct Sources<'a> {
@@ -176,7 +178,10 @@ impl Log {
             return Ok(Repair::Stump(Stump(Box::new(copy))));
         }
         let mut log = self.lock();
-        if log.state.contents.segment(damage.generation) == Some(&copy.damaged) {
+        let contents = &log.state.contents;
+        // If the lender has compacted meanwhile, the next attempt gets what it has now.
+        let is_outdated = copy.transactional.is_some_and(|batch| contents.has_outlived(&batch));
+        if contents.segment(damage.generation) == Some(&copy.damaged) && !is_outdated {
             copy.install(&mut log);
         }
         Ok(Repair::Done)
@@ -189,7 +194,7 @@ impl Log {
         }
         let damaged = *log.state.contents.segment(damage.generation)?;
         let output = Output::new(self, log.state.contents.name(), &damaged, &damaged);
-        Some(Copy { damaged, output, compacted_to: Offset(i64::MAX) })
+        Some(Copy { damaged, output, compacted_to: Offset(i64::MAX), transactional: None })
     }
 }
 
@@ -204,6 +209,7 @@ impl Copy {
                 self.output.push(disk, &filler.header, &filler.bytes)?;
             } else {
                 self.output.push(disk, &header, batch)?;
+                self.transactional = self.transactional.or(header.awaits_marker().then_some(header));
             }
         }
         Ok(self)
@@ -239,7 +245,9 @@ impl Sources<'_> {
         let mut end = if from == log.start() { base } else { from };
         let is_ours = |header: &&Header| {
             let follows = header.base_offset >= std::mem::replace(&mut end, header.end_offset()) && end > from;
-            follows && log.epoch_at(header.base_offset.max(from)) == Some(header.leader_epoch)
+            follows
+                && !log.state.contents.has_outlived(header)
+                && log.epoch_at(header.base_offset.max(from)) == Some(header.leader_epoch)
         };
         loan.batches.truncate(headers.iter().take_while(is_ours).map(|header| header.size).sum());
         (!loan.batches.is_empty()).then_some(loan)

@@ -19,6 +19,7 @@ use self::merge::Merged;
 use self::remains::{Remains, Wreck};
 use crate::inspect::StoredLog;
 use crate::layout::{MANIFEST, list_if_any};
+use crate::log::Change;
 use crate::quarantine::{self, Held, Incident};
 use crate::{LastStop, Options, Quarantine, Storage};
 
@@ -115,7 +116,10 @@ impl Salvage<'_> {
     async fn segments(&mut self, log: StoredLog) -> io::Result<()> {
         let (partition, contents) = (log.partition, log.contents.clone().expect("it was recovered"));
         self.ends.insert(partition, (contents.epochs.last(), contents.end));
-        let mut with_gaps = None;
+        let live = |storage: &Storage| {
+            storage.logs().into_iter().find(|log| log.partition() == partition).expect("it was listed")
+        };
+        let mut is_stale = contents.producers.transactions().is_some_and(|transactions| transactions.is_stale);
         for (remains, segment) in Remains::of_each_segment(log).zip(contents.segments.iter().copied()) {
             let (remains, path) = (Arc::new(remains), contents.name_of(&segment).data());
             let Merged { mut lost, is_damaged, has_misfit, .. } = self.read(&remains).await?;
@@ -124,21 +128,24 @@ impl Salvage<'_> {
             }
             if self.request.leave.contains(&partition) {
                 self.left.insert(partition);
-                break;
+                return Ok(());
             }
             if let Some(storage) = &self.storage {
-                let log = storage.logs().into_iter().find(|log| log.partition() == partition).expect("it was listed");
+                let log = live(storage);
+                if !lost.is_empty() && contents.producers.transactions().is_some() {
+                    log.lock().record(Change::Untraced);
+                    is_stale = true;
+                }
                 let kept = write::segment(&log, segment, remains, lost.clone()).await?;
                 storage.checkpoint().await;
                 self.kept.extend(kept);
-                with_gaps = with_gaps.or((!lost.is_empty()).then_some(log));
             }
             lost.iter_mut().for_each(|lost| lost.start = lost.start.max(contents.start));
             lost.retain(|lost| !lost.is_empty());
             self.findings.push(Finding::Segment { partition, path, lost });
             self.findings.extend(has_misfit.then_some(Finding::Misfit(partition)));
         }
-        if let Some(log) = with_gaps.filter(|_| contents.producers.transactions().is_some()) {
+        if let Some(log) = self.storage.as_ref().filter(|_| is_stale).map(live) {
             let retraced = log.retrace_all().await?;
             log.lock().record(retraced);
             log.index_aborts().await?;

@@ -11,7 +11,13 @@ impl Classic {
         self.members.iter().map(|(id, member)| {
             let profile = member.profile();
             let chosen = self.protocol.as_deref().and_then(|name| profile.metadata(name));
-            (id, member.former_epoch.unwrap_or(self.generation()), profile, &chosen.unwrap_or(&profile.protocols[0].metadata)[..], &member.assignment[..])
+            (
+                id,
+                member.former_epoch.unwrap_or(self.generation()),
+                profile,
+                &chosen.unwrap_or(&profile.protocols[0].metadata)[..],
+                &member.assignment[..],
+            )
         })
     }
 

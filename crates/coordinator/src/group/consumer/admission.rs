@@ -86,7 +86,13 @@ impl Consumer {
 
     /// Gives the member its place, and takes its next step. Returns whether its assigned partitions have changed.
     /// `known_epoch` is the one that it says it is in.
-    pub(super) fn grant(&mut self, claim: Claim, reported: Option<&BTreeSet<PartitionId>>, known_epoch: Option<i32>, turn: &mut Turn) -> bool {
+    pub(super) fn grant(
+        &mut self,
+        claim: Claim,
+        reported: Option<&BTreeSet<PartitionId>>,
+        known_epoch: Option<i32>,
+        turn: &mut Turn,
+    ) -> bool {
         let id = claim.id;
         let resubscribed = self.enrol(claim, turn);
         self.refresh(turn);

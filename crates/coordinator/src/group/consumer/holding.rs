@@ -77,7 +77,8 @@ impl Holding {
 
     /// A step that would change only the previous epoch is none.
     fn is_like(&self, other: &Self) -> bool {
-        (self.epoch, self.stage, &self.assigned, &self.revoking) == (other.epoch, other.stage, &other.assigned, &other.revoking)
+        (self.epoch, self.stage, &self.assigned, &self.revoking)
+            == (other.epoch, other.stage, &other.assigned, &other.revoking)
     }
 
     fn without_unwanted(&self, outlook: &Outlook) -> Option<Self> {

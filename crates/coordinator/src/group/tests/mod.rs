@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use std::fmt::Debug;
 use std::net::Ipv4Addr;
 use std::ops::ControlFlow;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -28,6 +28,7 @@ const GROUP: &str = "g";
 const SESSION: u64 = 10;
 const REBALANCE: u64 = 30;
 const TOPIC: TopicId = TopicId(Uuid::from_u128(1));
+static CONNECTED_AT: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 struct Bench {
     settings: Arc<Settings>,

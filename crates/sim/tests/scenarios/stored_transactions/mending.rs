@@ -42,10 +42,19 @@ fn damage(machine: &Machine, path: &str, batches: &[usize]) {
 
 #[test]
 fn k1_t10_aborted_records_that_a_repair_brings_back_to_a_compacted_copy_stay_hidden() {
-    sortie_sim::run(0, async |world| {
+    repair_a_compacted_copy_from_one_that_is_not(false);
+}
+
+#[test]
+fn k3_t10_a_repair_takes_no_transaction_back_once_its_outcome_is_forgotten() {
+    repair_a_compacted_copy_from_one_that_is_not(true);
+}
+
+fn repair_a_compacted_copy_from_one_that_is_not(is_compacted_everywhere: bool) {
+    sortie_sim::run(0, async move |world| {
         let machine = world.machine("node");
         // The first log is compacted, the second is not yet, and the third is a copy of the first.
-        live(&machine, LARGE, async |subject| {
+        live(&machine, LARGE, async move |subject| {
             subject.write(&mut Ledger::default(), "a +a b a . -a a +a +b .");
             subject.commit().await;
             let [_, behind, third] = [0, 1, 2].map(|index| open_log(&subject.storage, index));
@@ -54,13 +63,18 @@ fn k1_t10_aborted_records_that_a_repair_brings_back_to_a_compacted_copy_stay_hid
             subject.log.lock().expire_producers(sortie_protocol::Timestamp(i64::MAX), Offset(10));
             make_compacted(&subject.log);
             clean(&subject).await;
-            make_compacted(&third);
+            // The topic may have stopped being compacted by the time of the copy.
             copy(&subject.log, &third).await;
+            if is_compacted_everywhere {
+                make_compacted(&third);
+                third.lock().set_goal(sortie_storage::Goal { leader: Offset(10), everywhere: Offset(10) });
+                clean(&subject).await;
+            }
             subject.storage.close(None).await;
         })
         .await;
         machine.disk().remove(files(&machine, ".log").last().unwrap()).unwrap();
-        live(&machine, LARGE, async |subject| {
+        live(&machine, LARGE, async move |subject| {
             let [_, behind, third] = [0, 1, 2].map(|index| open_log(&subject.storage, index));
             let read = Read { from: Offset(0), below: Offset(10), max_bytes: 1 << 20, oversized: true };
             assert!(third.read(read).await.is_err());
@@ -69,7 +83,10 @@ fn k1_t10_aborted_records_that_a_repair_brings_back_to_a_compacted_copy_stay_hid
                 Box::pin(async move { Some(behind.lend(from, max_bytes).await) })
             });
             let damage = third.lock().damage()[0].clone();
-            third.repair(&damage, &[lender]).await.unwrap();
+            let repair = third.repair(&damage, &[lender]).await.unwrap();
+            if is_compacted_everywhere {
+                return assert!(matches!(repair, sortie_storage::Repair::Lacking(Offset(0))));
+            }
             assert_eq!(batch::split(&third.read_bytes(read).await.unwrap()).count(), 10);
             assert_eq!(read_committed(&third, 0, 1000).await, [0, 2, 4, 6, 9]);
             make_compacted(&third);

@@ -118,6 +118,10 @@ impl Producers {
         }
     }
 
+    pub(crate) fn distrust_transactions(&mut self) {
+        self.transactions.iter_mut().for_each(|transactions| transactions.is_stale = true);
+    }
+
     /// Takes over all that `traced` knows of transactions.
     pub(crate) fn adopt(&mut self, traced: &Self) {
         self.transactions.clone_from(&traced.transactions);

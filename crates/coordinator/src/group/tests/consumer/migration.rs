@@ -121,7 +121,13 @@ fn a_static_member_changes_protocol_both_ways_and_only_the_way_back_takes_a_reba
     let back = joined(bench.join(restart()).unwrap());
     bench.fail_over();
     assert_eq!((back.number, bench.synced(&back.member_id, 1)), (1, Err(RebalanceInProgress)));
-    assert_eq!(joined(bench.join(Join { who: Identity { member_id: &back.member_id, ..restart().who }, ..restart() }).unwrap()).leader, back.member_id);
+    assert_eq!(
+        joined(
+            bench.join(Join { who: Identity { member_id: &back.member_id, ..restart().who }, ..restart() }).unwrap()
+        )
+        .leader,
+        back.member_id
+    );
 }
 
 #[test]
@@ -135,7 +141,11 @@ fn an_upgrade_assigns_what_the_classic_leader_had_not_noticed() {
 fn t6_a_late_join_of_a_guest_releases_nothing() {
     let (mut bench, old) = Bench::classic(Settings::default(), guest("", &[]), &assignment(&[0, 1, 2, 3]));
     let (epoch, _) = bench.told(joining("new"));
-    joined(bench.join(Join { connected_at: *CONNECTED_AT + Duration::from_secs(1), ..guest(&old, &[0, 1, 2, 3]) }).unwrap());
+    joined(
+        bench
+            .join(Join { connected_at: *CONNECTED_AT + Duration::from_secs(1), ..guest(&old, &[0, 1, 2, 3]) })
+            .unwrap(),
+    );
     assert_eq!(bench.join(guest(&old, &[])).err(), Some(crate::SUPERSEDED));
     assert_eq!(bench.told(idle("new", epoch)), (epoch, None));
 }

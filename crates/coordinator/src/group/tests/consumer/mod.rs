@@ -3,15 +3,11 @@
 mod churn;
 mod migration;
 
-use std::sync::LazyLock;
-
 use sortie_metadata::{self as metadata, Scope};
 use sortie_protocol::{BrokerId, PartitionEpoch, PartitionId, ProducerId};
 
 use super::*;
 use crate::SUPERSEDED;
-
-static CONNECTED_AT: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 impl Bench {
     /// With a topic "t" of four partitions, and no wait between assignments.
@@ -145,6 +141,19 @@ fn a_heartbeat_that_is_out_of_order_or_wrong_changes_nothing() {
     ] {
         bench.assert_refused(beat, error);
     }
+}
+
+#[test]
+fn a_member_that_misses_two_answers_in_a_row_is_not_fenced() {
+    let mut bench = Bench::consumers(Settings::default());
+    let (first, _) = bench.told(joining("a"));
+    bench.told(idle("a", first));
+    for other in ["b", "c"] {
+        bench.told(Beat { topics: Some(vec!["elsewhere"]), ..joining(other) });
+        assert!(bench.told(owning("a", first, &[0, 1, 2, 3])).0 > first);
+    }
+    bench.fail_over();
+    assert_eq!(bench.told(owning("a", first, &[0, 1, 2, 3])).0, first + 2);
 }
 
 #[test]
