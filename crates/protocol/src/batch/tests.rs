@@ -166,7 +166,7 @@ fn each_fault_has_kafka_s_code() {
         ("base offset", patch(&good, 7, &[1]), InvalidRecord),
         ("unknown codec", patch(&good, ATTRIBUTES, &[5]), UnsupportedCompressionType),
         ("not gzip", patch(&good, ATTRIBUTES, &[1]), InvalidRecord),
-        ("transactional", patch(&good, ATTRIBUTES, &[0x10]), TransactionalIdAuthorizationFailed),
+        ("transaction of nobody", patch(&patch(&good, ATTRIBUTES, &[0x10]), SEQUENCE - 10, &[0xff]), InvalidRecord),
         ("control", patch(&good, ATTRIBUTES, &[0x30]), InvalidRecord),
         ("negative sequence", patch(&good, SEQUENCE, &[0xff]), InvalidRecord),
         ("count against offsets", patch(&good, LAST_OFFSET_DELTA, &5_i32.to_be_bytes()), InvalidRecord),

@@ -315,11 +315,10 @@ fn what_does_not_work_is_neither_advertised_nor_accepted() {
     run(Setup::nodes(1).seeds(1), async |cluster| {
         let broker = &mut cluster.nodes[0].connect().await;
         let response = broker.call(&hello()).await.unwrap();
-        assert!(response.supported_features.is_empty() && response.finalized_features.is_empty());
+        let features = response.finalized_features.iter().map(|it| (it.name.as_str(), it.max_version_level));
+        assert_eq!(Vec::from_iter(features), [("group.version", 1), ("transaction.version", 2)]);
         let refused = create(broker, topic("tiered", 1, &[("remote.storage.enable", "true")])).await;
         assert_eq!(code(refused.error_code), Some(InvalidConfig));
-        let transactional = InitProducerIdRequest::default().with_transactional_id(Some(StrBytes::from("tx").into()));
-        assert!(code(broker.call(&transactional).await.unwrap().error_code).is_some_and(|code| !code.is_retriable()));
     });
 }
 

@@ -45,7 +45,7 @@ impl Client {
             }
             Ok(_) => self.has_news = true,
             Err(error) => {
-                // It takes two lost answers, or one and a partition that it should not have.
+                // It takes a lost answer, and a partition that it should not have.
                 assert!(error == FencedMemberEpoch && self.has_news, "{error}");
                 (self.epoch, self.assigned, self.owned) = Default::default();
             }
@@ -60,9 +60,9 @@ impl Client {
         let join = Join {
             session_timeout: Duration::from_secs(45),
             rebalance_timeout: Duration::from_secs(3600),
-            ..guest(&self.id, &owned)
+            ..guest(if self.epoch == 0 { "" } else { &self.id }, &owned)
         };
-        self.epoch = joined(bench.join(join).unwrap()).number;
+        Generation { member_id: self.id, number: self.epoch, .. } = joined(bench.join(join).unwrap());
         let assignment = bench.synced(&self.id, self.epoch).unwrap();
         self.has_news = !is_answered;
         if is_answered {

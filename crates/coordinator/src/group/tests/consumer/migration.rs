@@ -190,6 +190,6 @@ fn a_guest_that_is_behind_at_a_downgrade_may_commit_until_the_next_generation() 
         bench.told(beat);
     }
     assert_eq!((bench.heartbeat(&old, 1), bench.commit(who(&old), 1, 7)), (Err(RebalanceInProgress), Ok(())));
-    assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, 7);
+    assert_eq!(joined(bench.join(guest(&old, &[])).unwrap()).number, 6);
     assert_eq!(bench.commit(who(&old), 1, 8), Err(IllegalGeneration));
 }
