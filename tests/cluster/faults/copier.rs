@@ -30,6 +30,9 @@ const CLASSIC: Settings =
 const CONSUMER: Settings = &[("group.protocol", "consumer"), ("max.poll.interval.ms", "20000")];
 /// If its request for the committed offsets fails, librdkafka reads nothing until the next rebalance.
 const LONGEST_IDLE: Duration = Duration::from_secs(10);
+/// Once librdkafka has lost track of a group's coordinator, it looks again only when a connection opens or closes, and
+/// sending offsets blocks until then, whatever its timeout. Closing idle connections sees to that.
+const PRODUCER: Settings = &[("transaction.timeout.ms", "5000"), ("connections.max.idle.ms", "2500")];
 
 #[derive(Default)]
 struct Member {
@@ -100,7 +103,7 @@ struct Writer<'a> {
 
 impl<'a> Writer<'a> {
     fn start(worker: &mut Worker, pipeline: &'a Arc<Pipeline>, id: &'a str) -> KafkaResult<Self> {
-        let config = worker.config(&[("transactional.id", id), ("transaction.timeout.ms", "5000")]);
+        let config = worker.config(&[PRODUCER, &[("transactional.id", id)]].concat());
         let producer: ThreadedProducer<_> = config.create_with_context(Receipts(pipeline.clone()))?;
         let instance = pipeline.history().starting(id);
         persist(worker, || producer.init_transactions(ATTEMPT))?;
